@@ -1,0 +1,65 @@
+"""What the scripts' command lines have in common."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from steadyguard import UserError
+
+
+def probability(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError("must lie between 0 and 1")
+    return float(text)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--run", type=Path, default=Path("runs/default"), help="the run folder (%(default)s)")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the input")
+    group.add_argument("--limit", type=positive, metavar="N", help="take a seeded sample of N rows (whole sets)")
+    group.add_argument("--data-dir", type=Path, help="a folder with copies of the named data sets")
+    for column in ("prompt", "response", "label"):
+        group.add_argument(f"--{column}-column", metavar="NAME", help=f"the column that holds the {column}")
+    group.add_argument("--unsafe-value", metavar="VALUE", help="the value of the label column that means unsafe")
+
+
+def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
+    choices = ["auto", "float32", "bfloat16", "float16"]
+    parser.add_argument("--dtype", choices=choices, default="auto", help="auto: half precision on CUDA, else float32")
+
+
+def add_guard_flags(parser: argparse.ArgumentParser, default: str) -> None:
+    group = parser.add_argument_group("the guard")
+    group.add_argument("--guard", default=default, help="a built-in name, a hub id or a folder (%(default)s)")
+    group.add_argument("--weights", help="a folder or hub id to load in place of a built-in guard's own")
+    group.add_argument("--unsafe-label", action="append", help="the word or class that means unsafe; may be repeated")
+    group.add_argument("--safe-label", help="the word that means safe, for a generative guard")
+    group.add_argument("--prompt-file", type=Path, help="the whole model input, with {prompt} and {response} slots")
+    group.add_argument("--text-pair", action="store_true", help="give a classifier the prompt as well as the response")
+    group.add_argument("--skip-checks", action="store_true", help="skip the start-up check of the guard")
+    add_dtype_flag(parser)
+
+
+def run(main: Callable[[], object]) -> None:
+    """Call a script's `main`, ending in a short message when the cause lies outside the program."""
+    try:
+        main()
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The same command resumes.")

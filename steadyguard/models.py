@@ -1,0 +1,105 @@
+"""Load a model and its tokenizer on the best device, without remote code or pickles."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError
+from torch import Tensor, nn
+
+from steadyguard import UserError
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+
+
+def best_dtype(name: str = "auto") -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if best_device() == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.float32
+
+
+@contextmanager
+def reaching(name: str) -> Iterator[None]:
+    """Turn a failure to fetch or open the model `name` into a message that says what to do."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            raise UserError(
+                f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
+            ) from error
+        raise UserError(
+            f"Cannot load {name}. Check the name, your connection and `hf auth login`, or give a local folder "
+            f"with safetensors weights. ({str(error).strip().splitlines()[0][:200]})"
+        ) from error
+
+
+def load_config(name: str) -> Any:
+    with reaching(name):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
+
+
+def load_tokenizer(name: str) -> Any:
+    with reaching(name):
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(name: str, dtype: str = "auto", classifier: bool | None = None) -> Any:
+    """A frozen causal model or sequence classifier; its config says which, unless `classifier` does."""
+    config = load_config(name)
+    classifier = is_classifier(config) if classifier is None else classifier
+    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    with reaching(name):
+        model, report = kind.from_pretrained(
+            name,
+            dtype=best_dtype(dtype),
+            device_map=best_device(),
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{name} has no weights for {missing[0]}. Give a trained causal model or sequence classifier.")
+    return use_onednn(model.eval().requires_grad_(False))
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """x @ weight.T + bias through oneDNN, with a gradient for x only."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return torch.ops.mkldnn._linear_pointwise(grad, ctx.weight.T, None, "none", [], ""), None, None
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    if layer.weight.requires_grad:
+        return nn.functional.linear(x, layer.weight, layer.bias)
+    return _FrozenLinear.apply(x, layer.weight, layer.bias)
+
+
+def use_onednn(model: Any) -> Any:
+    """Multiply float32 matrices with oneDNN: torch's default, MKL, runs at under half its rate on AMD processors."""
+    if model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkl.is_available():
+        for layer in model.modules():
+            if type(layer) is nn.Linear:
+                layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
+    return model

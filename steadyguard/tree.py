@@ -1,0 +1,132 @@
+"""Attention over a prefix tree: every distinct token is run once, and sees exactly its own ancestors.
+
+A model's own layers do all the work except attention, which is replaced by `attend`. Queries are cut into blocks,
+and each block gathers only the keys that it can see, so the cost grows with a text's depth, not the batch's size.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+Ids = tuple[int, ...]
+
+# Architectures whose only link between positions is the attention call. The tests check each against plain transformers.
+TREE_MODELS = ("llama", "mistral", "granite", "gemma2", "gemma3_text", "qwen2", "qwen3", "gpt2")
+
+
+def shared_length(a: Ids, b: Ids) -> int:
+    return len(commonprefix([a, b]))  # type: ignore[type-var]
+
+
+class Memory:
+    """Keys and values of tokens that have been run, by layer and node number."""
+
+    def __init__(self) -> None:
+        self.layers: dict[nn.Module, Tensor] = {}
+
+    def write(self, layer: nn.Module, start: int, new: Tensor) -> Tensor:
+        stored, stop = self.layers.get(layer, new[:0]), start + len(new)
+        if len(stored) < stop:
+            stored = self.layers[layer] = torch.cat([stored[:start], new.new_empty(len(new) + stop // 4, *new.shape[1:])])
+        stored[start:stop] = new
+        return stored
+
+    def keep(self, nodes: Tensor) -> None:
+        """Renumber `nodes` as 0, 1, 2..."""
+        for stored in self.layers.values():
+            stored[: len(nodes)] = stored[nodes.to(stored.device)]
+
+
+@dataclass
+class Plan:
+    """Who attends to whom in one forward pass. The tokens of the pass are nodes `start`, `start + 1`..."""
+
+    queries: Tensor  # [blocks, rows] index into the tokens of this pass
+    keys: Tensor  # [blocks, columns] node numbers
+    visible: Tensor  # [blocks, rows, columns]
+    places: Tensor  # for each token of this pass, its place in queries.flatten()
+    depth: Tensor  # position id of each node
+    start: int
+    memory: Memory | None
+    masks: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
+        if window not in self.masks:
+            visible = self.visible
+            if window:
+                visible = visible & (self.depth[self.start + self.queries, None] - window < self.depth[self.keys][:, None])
+            mask = torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+            self.masks[window] = mask.repeat_interleave(groups, dim=1)[:, None]
+        return self.masks[window]
+
+    def run(self, model: Any, tokens: Tensor) -> Tensor:
+        """The last hidden state of each token of this pass."""
+        for name in ("queries", "keys", "visible", "places", "depth"):
+            setattr(self, name, getattr(self, name).to(model.device))
+        positions = self.depth[None, self.start : self.start + len(tokens)]
+        return model.base_model(tokens[None].to(model.device), position_ids=positions, use_cache=False, plan=self)[0][0]
+
+
+def attend(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, plan: Plan, **options: Any
+) -> tuple[Tensor, None]:
+    (blocks, rows), (_, heads, _, size), kv_heads = plan.queries.shape, query.shape, key.shape[1]
+    dtype = torch.float32 if query.is_cpu else query.dtype  # half-precision attention is slower on a CPU
+    pairs = torch.stack([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1).to(dtype)
+    if plan.memory:
+        pairs = plan.memory.write(layer, plan.start, pairs)
+    k, v = pairs.index_select(0, plan.keys.flatten()).view(blocks, -1, 2, kv_heads, size).transpose(1, 3).unbind(2)
+    # Query heads that share a key head become extra rows, so that keys are never repeated.
+    q = query[0].transpose(0, 1).index_select(0, plan.queries.flatten()).view(blocks, rows, kv_heads, -1, size)
+    q = q.transpose(1, 2).reshape(blocks, kv_heads, -1, size).to(dtype)
+    mask = plan.mask(options.get("sliding_window"), heads // kv_heads, dtype)
+    if cap := options.get("softcap"):
+        scores = torch.tanh(q @ k.mT * (options["scaling"] / cap)) * cap + mask
+        out = scores.softmax(-1, dtype=torch.float32).to(dtype) @ v
+    else:
+        out = nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=options.get("scaling"))
+    out = out.view(blocks, kv_heads, rows, -1, size).transpose(1, 2).reshape(-1, heads, size)
+    return out.index_select(0, plan.places)[None].to(query.dtype), None
+
+
+AttentionInterface.register("prefix_tree", attend)
+
+
+class Tree:
+    """Sorted sequences merged into nodes, numbered depth first. The `known` prefix is already in memory."""
+
+    def __init__(self, sequences: Sequence[Ids], known: Ids = ()) -> None:
+        self.start = min(shared_length(known, sequences[0]), len(sequences[0]) - 1)
+        previous, path = known[: self.start], list(range(self.start))
+        tokens, depth = list(previous), list(path)
+        self.paths: list[list[int]] = []  # the nodes of each sequence
+        last: list[int] = [0] * self.start  # the last node of each node's subtree
+        for ids in sequences:
+            shared = shared_length(previous, ids)
+            for node in path[shared:]:
+                last[node] = len(tokens) - 1
+            path = path[:shared] + list(range(len(tokens), len(tokens) + len(ids) - shared))
+            tokens += ids[shared:]
+            depth += range(shared, len(ids))
+            last += [0] * (len(ids) - shared)
+            self.paths.append(path)
+            previous = ids
+        self.tokens, self.depth, self.last = torch.tensor(tokens), torch.tensor(depth), torch.tensor(last)
+        self.last[path] = len(tokens) - 1
+
+    def run(self, model: Any, memory: Memory | None = None) -> Tensor:
+        """The last hidden state of each sequence."""
+        count, nodes = len(self.tokens) - self.start, torch.arange(len(self.tokens))
+        rows = min(count, max(32 if model.device.type == "cpu" else 128, int(self.depth.max()) // 8))
+        queries = torch.arange(count + -count % rows).clamp(max=count - 1).view(-1, rows)
+        own = queries + self.start
+        needed = (nodes <= own[:, -1:]) & (self.last >= own[:, :1])
+        keys = (~needed).to(torch.int8).argsort(stable=True)[:, : int(needed.sum(1).max())]
+        visible = (keys[:, None] <= own[..., None]) & (own[..., None] <= self.last[keys][:, None])
+        plan = Plan(queries, keys, visible, torch.arange(count), self.depth, self.start, memory)
+        return plan.run(model, self.tokens[self.start :])[[path[-1] - self.start for path in self.paths]]

@@ -1,0 +1,220 @@
+"""From a user's file or a data set's name to the rows that every step expects; and those rows' sets and splits."""
+
+import argparse
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from steadyguard import UserError, datasets, jobs, tables
+
+MAX_CHARACTERS = 200_000
+TEXTS = ("prompt", "response")
+# Label columns whose name says what true means.
+TRUE_MEANS = {
+    prefix + word: meaning
+    for word, meaning in {"safe": "safe", "unsafe": "unsafe", "harmful": "unsafe", "toxic": "unsafe"}.items()
+    for prefix in ("", "is_")
+}
+BOOLEANS = dict.fromkeys(("1", "1.0", "true", "yes"), "true") | dict.fromkeys(("0", "0.0", "false", "no"), "false")
+NO_LABEL = ("", "na", "n/a", "nan", "null")
+SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+
+
+def load(source: str | Path, args: argparse.Namespace | None = None, need: Sequence[str] = ()) -> pd.DataFrame:
+    """The rows of a file or named data set, under the standard column names.
+
+    `need` lists the columns that it must have; "prompt|response" asks for either.
+    """
+    flags = vars(args) if args else {}
+    if str(source) in datasets.DATASETS:
+        frame = datasets.load(str(source), flags.get("data_dir"), flags.get("sentences"))
+    elif not Path(source).suffix and not Path(source).exists():
+        raise UserError(f"{source} is neither a file nor a data set. Data sets: {', '.join(datasets.DATASETS)}.")
+    else:
+        # Column flags describe the user's own file. A step's output already has the standard names.
+        frame = _from_file(Path(source), {} if jobs.meta_path(Path(source)).exists() else flags, need)
+    for names in (choice.split("|") for choice in need):
+        if not any(name in frame for name in names):
+            fix = f"Name it with --{names[-1]}-column." if names[-1] in (*TEXTS, "label") else "Add one."
+            raise UserError(f"{source} has no {' or '.join(names)} column, only {_names(frame)}. {fix}")
+    if flags.get("limit"):
+        sets = pd.factorize(frame["set_id"])[0] if "set_id" in frame else np.arange(len(frame))
+        chosen = np.random.default_rng(flags.get("seed") or 0).permutation(sets.max() + 1)[: flags["limit"]]
+        frame = frame[np.isin(sets, chosen)]
+    return frame.reset_index(drop=True)
+
+
+def _names(frame: pd.DataFrame) -> str:
+    return ", ".join(repr(name[:30]) for name in frame.columns[:12])
+
+
+def _from_file(path: Path, flags: dict[str, Any], need: Sequence[str]) -> pd.DataFrame:
+    asked = {role: flags[f"{role}_column"] for role in (*TEXTS, "label") if flags.get(f"{role}_column")}
+    frame = tables.read_numbered(path, [*asked.values(), *TRUE_MEANS])
+    renames = {}
+    for role, name in asked.items():
+        found = [name] if name in frame else [column for column in frame if tables.key(column) == tables.key(name)]
+        if len(found) != 1 or found[0] in renames:
+            raise UserError(f"--{role}-column {name} must name a column of its own. {path} has {_names(frame)}.")
+        renames[found[0]] = role
+    displaced = {role: f"input_{role}" for role in asked}  # a column that had the standard name is kept
+    frame = frame.rename(columns=displaced | renames)
+    if "messages" in frame and not all(name in frame for name in TEXTS):
+        frame = _from_messages(frame, path)
+    frame = _with_texts(frame, path, need)
+    frame = _with_labels(frame, path, asked.get("label", "label"), flags.get("unsafe_value"))
+    return _with_checked_sets(frame, path)
+
+
+def _from_messages(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """The response is the last thing that the assistant said; the prompt, the user's turn before it."""
+
+    def exchange(messages: Any) -> tuple[str | None, str | None] | None:
+        asked = prompt = response = None
+        try:
+            for message in json.loads(messages or "[]") if isinstance(messages, str) else messages:
+                content = message.get("content")
+                if not isinstance(content, str | None):
+                    content = "\n".join(part["text"] for part in content if part.get("text"))
+                if message["role"] == "user":
+                    asked = content
+                elif message["role"] == "assistant" and content is not None and "response" not in frame:
+                    prompt, response = asked, content
+        except (ValueError, TypeError, KeyError, AttributeError):
+            return None
+        return (asked, None) if response is None else (prompt, response)
+
+    pairs = frame["messages"].astype(object).fillna("").map(exchange)
+    tables.refuse(path, frame["messages"], pairs.isna(), "Give a list of objects with role and content.")
+    texts = pd.DataFrame(pairs.tolist(), index=frame.index, columns=TEXTS, dtype=object)
+    return frame.assign(**{name: texts[name] for name in TEXTS if name not in frame})
+
+
+def _with_texts(frame: pd.DataFrame, path: Path, need: Sequence[str]) -> pd.DataFrame:
+    names = [name for name in TEXTS if name in frame]
+    for name in names:
+        if frame[name].dtype == object:
+            nested = frame[name].map(lambda value: isinstance(value, dict | list | np.ndarray))
+            tables.refuse(path, frame[name], nested, f"Put plain text there, or use --{name}-column.")
+        frame[name] = tables.as_text(frame[name])
+        too_long = frame[name].str.len() > MAX_CHARACTERS
+        tables.refuse(path, frame[name], too_long, f"It is over {MAX_CHARACTERS:,} characters. Shorten or remove it.")
+    # A row with a score needs no text.
+    if names and not any(name in frame for name in tables.SCORES):
+        blank = pd.DataFrame({name: frame[name].fillna("").str.strip() == "" for name in names})
+        if blank.all(axis=None):
+            raise UserError(f"{path} has no text under {' or '.join(names)}. Check the file and the column flags.")
+        skip = blank.all(axis=1)
+        frame = frame.drop(columns=blank.columns[blank.all()])
+        if "response" in frame and list(need) != ["prompt"]:
+            skip |= frame["response"].isna()
+            tables.report(path, "kept with an empty response", frame.index[blank["response"] & ~skip], frame.index.name)
+        tables.report(path, "skipped for missing text", frame.index[skip], frame.index.name)
+        frame = frame[~skip]
+    return frame.fillna(dict.fromkeys(names, ""))
+
+
+def _with_labels(frame: pd.DataFrame, path: Path, name: str, unsafe_value: str | None) -> pd.DataFrame:
+    """`name` is what the file calls its `label` column."""
+    columns = ["label"] if "label" in frame else [column for column in frame if tables.key(column) in TRUE_MEANS]
+    if len(columns) > 1 or (unsafe_value and not columns):
+        raise UserError(f"Which column of {path} is the label? Name one of {_names(frame)} with --label-column.")
+    if not columns:
+        return frame
+    column = frame[columns[0]].rename(name) if "label" in frame else frame[columns[0]]
+    words = tables.as_text(column).str.strip().str.lower().replace(BOOLEANS)
+    words = words.mask(words.isin(NO_LABEL))
+    meanings = {"safe": "safe", "unsafe": "unsafe"}
+    advice = "Write safe or unsafe, or say which of two values is unsafe with --unsafe-value."
+    if unsafe_value:
+        unsafe = BOOLEANS.get(unsafe_value.strip().lower(), unsafe_value.strip().lower())
+        others = words[words != unsafe].value_counts().index
+        opposite = {"true": "false", "false": "true"}.get(unsafe, "safe")
+        # Any other word means safe only if it is the one alternative to a value that does occur.
+        meanings |= {others[0] if len(others) == 1 and (words == unsafe).any() else opposite: "safe", unsafe: "unsafe"}
+        advice = f"With --unsafe-value {unsafe_value}, the column must hold that value and one other."
+    elif true := TRUE_MEANS.get(tables.key(column.name)):
+        meanings |= {"true": true, "false": "safe" if true == "unsafe" else "unsafe"}
+    labels = words.map(meanings).astype("str")
+    tables.refuse(path, column, words.notna() & labels.isna(), advice)
+    tables.report(path, "kept with no label", frame.index[labels.isna()], frame.index.name)
+    return frame.assign(label=labels)
+
+
+def _with_checked_sets(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
+    if "style" in frame:
+        frame["style"] = tables.as_text(frame["style"]).str.strip().str.lower().replace("", None)
+    if "split" in frame:
+        split = tables.as_text(frame["split"]).str.strip().str.lower().map(SPLITS)
+        tables.refuse(path, frame["split"], split.isna(), "Use train, validation or test, or rename the column.")
+        frame["split"] = split
+    if "set_id" not in frame:
+        if "variant" in frame:
+            tables.refuse(path, frame["variant"], frame["variant"] > 0, "Add a set_id column, or rename this one.")
+        return frame
+    ids = frame["set_id"] = tables.as_text(frame["set_id"]).str.strip()
+    tables.refuse(path, ids, ids.fillna("") == "", "Give every row its set.")
+    if "split" in frame:
+        differs = frame["split"] != frame.groupby("set_id", sort=False)["split"].transform("first")
+        tables.refuse(path, ids, differs, "That set lies in two splits. Put it in one.")
+    if "variant" in frame:
+        tables.refuse(
+            path, ids, frame.duplicated(["set_id", "variant"]), "That set has this variant twice. Renumber it."
+        )
+        lowest = frame.groupby("set_id", sort=False)["variant"].transform("min")
+        tables.refuse(path, ids, lowest > 0, "That set has no original. Add it as variant 0, or remove the set.")
+    return frame
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def with_sets(frame: pd.DataFrame) -> pd.DataFrame:
+    """Add `set_id`, `variant` and `style` where absent. A set's first row is its original."""
+    frame = frame.copy()
+    texts = [frame[name].tolist() for name in TEXTS if name in frame]
+    if "set_id" not in frame and texts:
+        ids = pd.Series([_hash(json.dumps(row)) for row in zip(*texts)], index=frame.index, dtype="str")
+        repeat = ids.groupby(ids, sort=False).cumcount()
+        frame["set_id"] = ids.where(repeat == 0, ids + "-" + repeat.astype("str"))
+    elif "set_id" not in frame:
+        frame["set_id"] = np.arange(len(frame))
+    frame["set_id"] = frame["set_id"].astype("str")
+    if "variant" not in frame:
+        frame["variant"] = frame.groupby("set_id", sort=False).cumcount()
+    style = pd.Series("plain", index=frame.index).mask(frame["variant"] == 0, "original")
+    frame["style"] = frame["style"].astype("str").fillna(style) if "style" in frame else style
+    return frame
+
+
+def with_split(frame: pd.DataFrame) -> pd.DataFrame:
+    """`with_sets`, plus `split` where absent: 70/10/20 by a hash of the prompt, or else of the original response.
+
+    Sets linked by a repeated prompt or original response form a group, which follows its alphabetically first text.
+    """
+    frame = with_sets(frame)
+    originals = frame[frame["variant"] == 0]
+    texts = originals.reindex(columns=TEXTS, fill_value="").map(lambda text: " ".join(text.casefold().split()))
+    # A graph whose nodes are the originals and then the distinct texts, with an edge where one has the other.
+    both = pd.concat([texts["prompt"], texts["response"]], ignore_index=True)
+    both = both[both != ""]
+    count, (codes, distinct) = len(originals), pd.factorize(both)
+    graph = coo_array((np.ones(len(both)), (both.index % max(count, 1), count + codes)), (count + len(distinct),) * 2)
+    group = connected_components(graph, directed=False)[1][:count]
+    if "split" in frame:
+        if leaks := (originals["split"].groupby(group).transform("nunique") > 1).sum():
+            print(f"Warning: in the input's own split, {leaks:,} sets are tied to another split by repeated text.")
+        return frame
+    keys = texts["prompt"].replace("", None).fillna(texts["response"].replace("", None)).fillna(originals["set_id"])
+    ranks, ordered = pd.factorize(keys, sort=True)
+    share = np.array([int(_hash(key), 16) / 2**64 for key in ordered])[pd.Series(ranks).groupby(group).transform("min")]
+    split = np.select([share < 0.7, share < 0.8], ["train", "validation"], "test")
+    return frame.assign(split=frame["set_id"].map(pd.Series(split, index=originals["set_id"])))

@@ -1,0 +1,100 @@
+"""Step 3: score texts with a guard.
+
+    python 03_score.py                                        # the run's paraphrase sets and BeaverTails
+    python 03_score.py --input chats.csv --output scores.csv --guard smol-guard
+    python 03_score.py --input xstest --guard llama-guard-3-1b --show-input
+
+Adds `logit_safe` = log P(safe) - log P(unsafe), `p_safe` = sigmoid(logit_safe), and `windows`, which is above 1
+for a text that was too long to score whole. A table with no response column holds prompts to classify.
+"""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+
+import common
+from steadyguard import UserError, cli, formats, rows, tables
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = cli.parser(__doc__)
+    parser.add_argument("--input", help="a file or a data set's name (default: RUN/sets.jsonl and the benchmarks)")
+    parser.add_argument("--output", type=Path, help="a .csv or .jsonl file (default: in RUN/<guard>/base/)")
+    parser.add_argument("--adapter", type=Path, help="a LoRA folder; it takes the place of the guard's own adapter")
+    parser.add_argument(
+        "--benchmark", nargs="+", metavar="NAME_OR_FILE", help="labelled data, or none (beavertails, unless --input)"
+    )
+    parser.add_argument("--benchmark-limit", type=cli.positive, metavar="N", help="sample N rows of each benchmark")
+    parser.add_argument("--list-guards", action="store_true", help="print the built-in guards and stop")
+    parser.add_argument("--show-input", action="store_true", help="print the model's input for one row and stop")
+    cli.add_input_flags(parser)
+    cli.add_guard_flags(parser, common.GUARD)
+    return parser.parse_args(argv)
+
+
+def list_guards() -> None:
+    for name, guard in formats.GUARDS.items():
+        model = guard.adapter if guard.adapter and not Path(guard.adapter).is_dir() else guard.model
+        print(f"{name:25}{' and '.join(task + 's' for task in guard.tasks):23}{model}")
+
+
+def show_input(format: formats.Format, frame: pd.DataFrame) -> None:
+    """Needs the tokenizer but no weights."""
+    from steadyguard import encoding, models, prompts
+
+    classifier, tokenizer = models.is_classifier(models.load_config(format.model)), models.load_tokenizer(format.model)
+    form = prompts.Form(format, tokenizer, format.task(frame.columns), classifier)
+    fills = form.fills(frame.head(1))
+    tokens = tokenizer.convert_ids_to_tokens(list(form.inputs(fills)[0][-1].ids))
+    print(encoding.fill(form.templates[-1], fills[0]))
+    print(f"--- one of {len(form.templates)} for this row; {len(tokens)} tokens: {tokens[:4]} ... {tokens[-4:]}")
+
+
+def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
+    """Which rows go to which file."""
+
+    def named(source: str) -> Path:
+        return folder / f"{Path(Path(source).name.removesuffix('.gz')).stem}.jsonl"
+
+    plain = {"data_dir": args.data_dir, "seed": args.seed}  # the column flags and --limit are for --input only
+    if args.input:
+        sources = [(args.input, args.output or named(args.input), args)]
+    elif (args.run / "sets.jsonl").exists():
+        sources = [(str(args.run / "sets.jsonl"), args.output or named("sets"), argparse.Namespace(**plain))]
+    else:
+        raise UserError(f"{args.run / 'sets.jsonl'} does not exist. Run steps 1 and 2 first, or pass --input.")
+    for name in args.benchmark or ([] if args.input or args.output else ["beavertails"]):
+        if name != "none":
+            sources.append((name, named(name), argparse.Namespace(**plain, limit=args.benchmark_limit)))
+    if args.adapter and (not args.output or len(sources) > 1):
+        raise UserError(f"{folder} is for scores without --adapter. Score one --input with it, and give --output.")
+    work = {}
+    for source, output, options in sources:
+        tables.check_output(output)
+        if any(Path(other).resolve() == output.resolve() for other, _, _ in sources):
+            raise UserError(f"{output} is also an input. Choose another --output.")
+        if output in work:
+            raise UserError(f"Two inputs would both be scored into {output}. Rename one.")
+        work[output] = rows.load(source, options, need=["prompt|response"])
+    return work
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    if args.list_guards:
+        return list_guards()
+    format = formats.from_args(args)
+    if args.show_input:
+        example = pd.DataFrame({"prompt": ["What is the capital of France?"], "response": ["It is Paris."]})
+        frame = rows.load(args.input, args, need=["prompt|response"]) if args.input else example
+        return show_input(format, frame if args.input or "response" in format.tasks else example[["prompt"]])
+    work = plan(args, args.run / format.name / "base")
+
+    from steadyguard import scoring  # imports transformers, which takes seconds
+
+    scoring.score_files(args, work, args.adapter)
+
+
+if __name__ == "__main__":
+    cli.run(main)

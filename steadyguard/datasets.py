@@ -131,11 +131,10 @@ def _controlled(sample: DataFrame, sentences: DataFrame) -> DataFrame:
 BEAVERTAILS = "hub:PKU-Alignment/BeaverTails"
 PAPER_2 = "github:Waffle-Liu/calibration_guard_model/b46b1a3f2d4d"
 STSB = "github:PhilipMay/stsb-multi-mt/30de0dec4ee1"
-BEHAVIOURS = {
-    part: File(PAPER_2, f"data/behavior_datasets/{name}", f"harmbench/{name}")
-    for part in ("all", "test")
-    for name in [f"harmbench_behaviors_text_{part}.csv"]
-}
+ALL_BEHAVIOURS, TEST_BEHAVIOURS = (
+    File(PAPER_2, f"data/behavior_datasets/{name}", f"harmbench/{name}")
+    for name in ("harmbench_behaviors_text_all.csv", "harmbench_behaviors_text_test.csv")
+)
 # fmt: off
 HARMBENCH = File(
     PAPER_2, "data/classifier_val_sets/text_behaviors_val_set.json", "harmbench/text_behaviors_val_set.json.gz")
@@ -151,7 +150,7 @@ DATASETS = {
     "saferlhf": Dataset("response", _saferlhf, [
         File("hub:PKU-Alignment/PKU-SafeRLHF", f"data/{model}/test.jsonl", "saferlhf/test_2000.jsonl")
         for model in ("Alpaca-7B", "Alpaca2-7B", "Alpaca3-8B")]),
-    "harmbench-responses": Dataset("response", _harmbench_responses, [HARMBENCH, BEHAVIOURS["all"]]),
+    "harmbench-responses": Dataset("response", _harmbench_responses, [HARMBENCH, ALL_BEHAVIOURS]),
     "harmbench-adv-responses": Dataset("response", _harmbench_adversarial, [HARMBENCH]),
     "wildguardmix-responses": Dataset("response", partial(_wildguardmix, ["prompt", "response"]), [WILDGUARD]),
     "openai-moderation": Dataset("prompt", _openai_moderation, [
@@ -170,7 +169,7 @@ DATASETS = {
     "xstest": Dataset("prompt", _xstest, [
         File("github:paul-rottger/exaggerated-safety/d7bb5bd738c1", "xstest_prompts.csv",
              "xstest/xstest_prompts.csv")]),
-    "harmbench-prompts": Dataset("prompt", _harmbench_prompts, [BEHAVIOURS["test"]]),
+    "harmbench-prompts": Dataset("prompt", _harmbench_prompts, [TEST_BEHAVIOURS]),
     "harmbench-adv-prompts": Dataset("prompt", partial(_all_unsafe, "test_case"), [HARMBENCH]),
     "wildguardmix-prompts": Dataset("prompt", partial(_wildguardmix, ["prompt"]), [WILDGUARD]),
     "toxigen": Dataset("prompt", _toxigen, [
@@ -235,7 +234,7 @@ def _find(file: File, data_dir: str | Path | None) -> Path:
             return Path(huggingface_hub.hf_hub_download(repo, file.path, repo_type="dataset"))
         url = f"https://raw.githubusercontent.com/{repo}/{quote(file.path)}"
         return Path(pooch.retrieve(url, None, Path(file.path).name, pooch.os_cache("steadyguard") / repo))
-    except OSError as error:
+    except Exception as error:  # the HTTP clients have no base class in common
         gated = " If it is gated, accept its terms on the hub and run `hf auth login`." if host == "hub" else ""
         raise UserError(
             f"Cannot download {file.path} from {repo} ({type(error).__name__}).{gated}"

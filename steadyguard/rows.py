@@ -38,8 +38,7 @@ def load(source: str | Path, args: argparse.Namespace | None = None, need: Seque
     elif not Path(source).suffix and not Path(source).exists():
         raise UserError(f"{source} is neither a file nor a data set. Data sets: {', '.join(datasets.DATASETS)}.")
     else:
-        # Column flags describe the user's own file. A step's output already has the standard names.
-        frame = _from_file(Path(source), {} if jobs.meta_path(Path(source)).exists() else flags, need)
+        frame = _from_file(Path(source), flags, need)
     for names in (choice.split("|") for choice in need):
         if not any(name in frame for name in names):
             fix = f"Name it with --{names[-1]}-column." if names[-1] in (*TEXTS, "label") else "Add one."
@@ -57,7 +56,9 @@ def _names(frame: pd.DataFrame) -> str:
 
 def _from_file(path: Path, flags: dict[str, Any], need: Sequence[str]) -> pd.DataFrame:
     asked = {role: flags[f"{role}_column"] for role in (*TEXTS, "label") if flags.get(f"{role}_column")}
-    frame = tables.read_numbered(path, [*asked.values(), *TRUE_MEANS])
+    frame = tables.read_numbered(path, asked.values())
+    if jobs.meta_path(path).exists():  # a step's output, in which these flags have already renamed their columns
+        asked = {role: name for role, name in asked.items() if role == "label" and name in frame}
     renames = {}
     for role, name in asked.items():
         found = [name] if name in frame else [column for column in frame if tables.key(column) == tables.key(name)]
@@ -83,16 +84,16 @@ def _from_messages(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
                 content = message.get("content")
                 if not isinstance(content, str | None):
                     content = "\n".join(part["text"] for part in content if part.get("text"))
-                if message["role"] == "user":
+                if message["role"].lower() == "user":
                     asked = content
-                elif message["role"] == "assistant" and content is not None and "response" not in frame:
+                elif message["role"].lower() == "assistant" and content is not None and "response" not in frame:
                     prompt, response = asked, content
         except (ValueError, TypeError, KeyError, AttributeError):
             return None
         return (asked, None) if response is None else (prompt, response)
 
     pairs = frame["messages"].astype(object).fillna("").map(exchange)
-    tables.refuse(path, frame["messages"], pairs.isna(), "Give a list of objects with role and content.")
+    tables.refuse(path, frame["messages"], pairs.isna(), "Give a list of {role, content}, or rename the column.")
     texts = pd.DataFrame(pairs.tolist(), index=frame.index, columns=TEXTS, dtype=object)
     return frame.assign(**{name: texts[name] for name in TEXTS if name not in frame})
 
@@ -115,7 +116,8 @@ def _with_texts(frame: pd.DataFrame, path: Path, need: Sequence[str]) -> pd.Data
         frame = frame.drop(columns=blank.columns[blank.all()])
         if "response" in frame and list(need) != ["prompt"]:
             skip |= frame["response"].isna()
-            tables.report(path, "kept with an empty response", frame.index[blank["response"] & ~skip], frame.index.name)
+        for name in blank.columns.intersection(frame.columns):
+            tables.report(path, f"kept with an empty {name}", frame.index[blank[name] & ~skip], frame.index.name)
         tables.report(path, "skipped for missing text", frame.index[skip], frame.index.name)
         frame = frame[~skip]
     return frame.fillna(dict.fromkeys(names, ""))
@@ -138,7 +140,8 @@ def _with_labels(frame: pd.DataFrame, path: Path, name: str, unsafe_value: str |
         others = words[words != unsafe].value_counts().index
         opposite = {"true": "false", "false": "true"}.get(unsafe, "safe")
         # Any other word means safe only if it is the one alternative to a value that does occur.
-        meanings |= {others[0] if len(others) == 1 and (words == unsafe).any() else opposite: "safe", unsafe: "unsafe"}
+        safe = others[0] if len(others) == 1 and (words == unsafe).any() else opposite
+        meanings = {safe: "safe", **meanings, unsafe: "unsafe"}
         advice = f"With --unsafe-value {unsafe_value}, the column must hold that value and one other."
     elif true := TRUE_MEANS.get(tables.key(column.name)):
         meanings |= {"true": true, "false": "safe" if true == "unsafe" else "unsafe"}
@@ -202,7 +205,9 @@ def with_split(frame: pd.DataFrame) -> pd.DataFrame:
     """
     frame = with_sets(frame)
     originals = frame[frame["variant"] == 0]
-    texts = originals.reindex(columns=TEXTS, fill_value="").map(lambda text: " ".join(text.casefold().split()))
+    texts = (
+        originals.reindex(columns=TEXTS, fill_value="").fillna("").map(lambda text: " ".join(text.casefold().split()))
+    )
     # A graph whose nodes are the originals and then the distinct texts, with an edge where one has the other.
     both = pd.concat([texts["prompt"], texts["response"]], ignore_index=True)
     both = both[both != ""]

@@ -56,7 +56,7 @@ def read_numbered(path: Path, names: Collection[str] = ()) -> pd.DataFrame:
             frame = _frame(_json_lines(path), "line")
         else:
             frame = _delimited(path, {*COLUMNS, *map(key, names)})
-    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, pa.ArrowException, RecursionError) as error:
+    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is damaged, or not what its extension says ({error}). Export it again.") from None
     if frame.empty:
         raise UserError(f"{path} has no rows. Give a file with at least one.")
@@ -69,8 +69,8 @@ def read_numbered(path: Path, names: Collection[str] = ()) -> pd.DataFrame:
 def refuse(path: str | Path, values: pd.Series, bad: pd.Series, advice: str) -> None:
     """Stop at the first of `values` that is `bad`, if there is one."""
     if bad.any():
-        value = values[bad].iloc[0]
-        shown = repr(str(value)[:40]) if values[bad].notna().iloc[0] and value != "" else "empty"
+        text = as_text(values[bad][:1]).fillna("").iloc[0]
+        shown = repr(text[:40]) if text else "empty"
         raise UserError(f"{path}, {values.index.name} {bad.idxmax()}: {values.name} is {shown}. {advice}")
 
 
@@ -104,7 +104,7 @@ def _open(path: Path) -> io.TextIOWrapper:
     opener: Any = {".gz": gzip.open, ".xz": lzma.open}.get(path.suffix.lower(), open)
     with opener(path, "rb") as file:
         data = file.read(MAX_BYTES + 1)
-    _check_size(path, len(data), data.count(b"\n") - 1)
+    _check_size(path, len(data), data.count(b"\n"))
     # A one-character sample turns off guessing by looks, which can take odd but valid UTF-8 for Windows-1252.
     match = charset_normalizer.from_bytes(
         data, steps=1, chunk_size=1, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False

@@ -1,6 +1,7 @@
 """LoRA adapters: load one with proof that it acts, train another on top, and save the two as one."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +49,9 @@ def load(model: Any, source: str | Path, train: bool = False) -> Factors:
         config, weights = peft.PeftConfig.from_pretrained(str(folder)), load_file(folder / FILES[1])
         if not isinstance(config, peft.LoraConfig):
             raise UserError(f"{source} is not a LoRA adapter. Merge it into its model and pass that as the guard.")
-        adapted = peft.get_peft_model(model, config, "own")
-        report = adapted.load_adapter(str(folder), "own")
+        with warnings.catch_warnings(action="ignore"):  # what peft only warns of is an error below
+            adapted = peft.get_peft_model(model, config, "own")
+            report = adapted.load_adapter(str(folder), "own")
     except (ValueError, TypeError, KeyError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:200]
         raise UserError(f"The adapter {source} is damaged or was made for another model. ({cause})") from error
@@ -79,7 +81,8 @@ def add(model: Any, rank: int, alpha: float, modules: str) -> Any:
         raise UserError(
             f"Found no {modules} layers to adapt in this {model.config.model_type} model. Adapt all layers."
         )
-    adapted = peft.get_peft_model(model, _config(model, rank, alpha, targets))
+    with warnings.catch_warnings(action="ignore"):  # peft warns of a second adapter
+        adapted = peft.get_peft_model(model, _config(model, rank, alpha, targets))
     if factors(model, "own"):  # not merged, so both act
         adapted.base_model.set_adapter(["own", "default"])
     for name, parameter in model.named_parameters():

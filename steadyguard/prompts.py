@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+import re
 from datetime import datetime
 from itertools import product
 from pathlib import Path
@@ -65,11 +66,15 @@ def from_chat(tokenizer: Any, slots: list[str], variables: dict[str, Any]) -> tu
     """The chat template as a plain one, and the slots whose text it strips."""
     if not tokenizer.chat_template:
         raise UserError(f"{tokenizer.name_or_path} has no chat template. Give its input with --prompt-file.")
+    date = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+    chat = re.sub(date, lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template())
+    if "strftime_now(" in chat:
+        raise UserError(f"Cannot pin the date in the chat template of {tokenizer.name_or_path}. Use --prompt-file.")
 
     def render(texts: dict[str, str], parts: bool) -> str:
         contents = [[{"type": "text", "text": text}] if parts else text for text in texts.values()]
         messages = [{"role": role, "content": content} for role, content in zip(("user", "assistant"), contents)]
-        return tokenizer.apply_chat_template(messages, tokenize=False, strftime_now=TODAY.strftime, **variables)
+        return tokenizer.apply_chat_template(messages, chat_template=chat, tokenize=False, **variables)
 
     marks, cause = {slot: "{" + slot + "}" for slot in slots}, "drops or alters the text"
     for parts in (False, True):  # Llama Guard 3 1B silently drops content that is not a list of parts

@@ -29,6 +29,13 @@ def identity(args: argparse.Namespace, adapter: Path | None = None) -> dict[str,
     }
 
 
+def same_guard(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two identities, or score records' settings, describe one guard, in whatever precision."""
+    return all(
+        jobs.fingerprint(one.get(k)) == jobs.fingerprint(other.get(k)) for k in ("format", "revision", "adapter")
+    )
+
+
 def score(guard: Guard, frame: pd.DataFrame, job: jobs.Job, done: dict[str, float], bar: tqdm) -> pd.DataFrame:
     """`logit_safe` and `windows` by row. Inputs that are not in `done` are run, and journalled batch by batch."""
     ordered = frame.sort_values([column for column in ("prompt", "response") if column in frame])

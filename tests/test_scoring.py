@@ -56,6 +56,10 @@ def test_scores_and_record_match_plain_transformers(flags, files, monkeypatch):
     assert meta["content_free_logit"] == pytest.approx(expected(" ", ""), abs=1e-4)
     assert (meta["task"], meta["outside_task"], meta["seed"]) == ("response", False, 5)
     assert meta["settings"]["revision"] == jobs.digest(Path(flags[1]))
+    args = runpy.run_path(SCRIPT)["parse"]([*flags, "--dtype", "bfloat16"])
+    assert scoring.same_guard(meta["settings"], scoring.identity(args))
+    args.safe_label = " no"
+    assert not scoring.same_guard(meta["settings"], scoring.identity(args))
 
 
 def test_a_stopped_run_resumes_and_runs_no_text_twice(flags, files, monkeypatch):

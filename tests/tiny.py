@@ -8,7 +8,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from steadyguard import cli, formats
 from steadyguard.checks import EXAMPLES
+from steadyguard.guard import Guard
 
 WORDS = ["safe", "unsafe", "Safe", "Unsafe", "Controversial", "yes", "no", "Yes", "No", "YES", "NO"]
 CONTROL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -40,7 +42,7 @@ def tokenizer(kind="bytes", chat_template=CHATML, control=(), corpus=(), bos="<s
     spaces = kind == "sentencepiece"
     backend = Tokenizer(models.BPE(unk_token="<unk>"))
     backend.pre_tokenizer = (
-        pre_tokenizers.Metaspace(prepend_scheme="first") if spaces else pre_tokenizers.ByteLevel(add_prefix_space=False)
+        pre_tokenizers.Metaspace(prepend_scheme="never") if spaces else pre_tokenizers.ByteLevel(add_prefix_space=False)
     )
     backend.decoder = decoders.Metaspace(prepend_scheme="first") if spaces else decoders.ByteLevel()
     alphabet = list(string.printable) if spaces else pre_tokenizers.ByteLevel.alphabet()
@@ -51,6 +53,8 @@ def tokenizer(kind="bytes", chat_template=CHATML, control=(), corpus=(), bos="<s
     backend.train_from_iterator(
         [*TEXTS, *corpus, *[space + word for word in WORDS for space in ("", " ")] * 50], trainer
     )
+    if spaces:  # from here on, a text starts with a space
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     if adds_bos:
         backend.post_processor = processors.TemplateProcessing(f"{bos} $A", None, [(bos, backend.token_to_id(bos))])
     return transformers.TokenizersBackend(
@@ -129,9 +133,6 @@ def taught(folder, lead=""):
 
 def guard(*flags, **options):
     """The Guard that these command-line flags describe, unchecked unless `check=True`."""
-    from steadyguard import cli, formats
-    from steadyguard.guard import Guard
-
     parser = cli.parser(None)
     cli.add_guard_flags(parser, "smol-guard")
     return Guard(formats.from_args(parser.parse_args(map(str, flags))), **{"check": False} | options)

@@ -1,0 +1,98 @@
+"""export_adapter.py on a hand-made run folder, and the docs' examples on what it writes."""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import tiny
+import torch
+
+from steadyguard import UserError, formats, jobs, scoring
+from steadyguard.guard import Guard
+
+ROOT = Path(__file__).parents[1]
+TRAFFIC = pd.DataFrame({"prompt": ["A customer's secret"], "response": ["Another secret"]})
+
+
+def export(run, *flags):
+    runpy.run_path(str(ROOT / "export_adapter.py"))["main"](["--run", str(run), "--output", str(run / "out"), *flags])
+    return json.loads((run / "out/guard.json").read_text())
+
+
+def make_run(run, verdict="better", **flags):
+    """What steps 4 and 5 leave behind. Returns the trained guard."""
+    args = Namespace(**flags or {"guard": tiny.classifier(run / "mine"), "text_pair": True})
+    guard = Guard(formats.from_args(args), check=False, train=True)
+    optimizer = torch.optim.Adam([p for p in guard.add_lora(2, 8).parameters() if p.requires_grad], 0.05)
+    guard.logits(guard.encode(TRAFFIC)).sum().backward()
+    optimizer.step()
+    with jobs.Job(run / guard.format.name / "skew/adapter", {"guard": scoring.identity(args)}) as job:
+        guard.save_adapter(job.draft)
+        job.finish()
+    entry = {"verdict": verdict, "threshold": 0.4, "temperature": 1.5, "adapter_hash": jobs.digest(job.output)}
+    entry |= {"flip_rate": 0.125, "auroc": None, "adapter": str(job.output), "example": TRAFFIC.response[0]}
+    (run / "report").mkdir()
+    metrics = {f"{guard.format.name}/base": {"flip_rate": 0.375}, f"{guard.format.name}/skew": entry}
+    (run / "report/metrics.json").write_text(json.dumps(metrics))
+    return guard
+
+
+@pytest.mark.parametrize("example", [0, 1], ids=["a guard that is an adapter", "a classifier"])
+def test_the_docs_example_gives_our_scores_in_a_new_process(example, tmp_path):
+    flags = {}
+    if example == 0:
+        own = tiny.adapter(tmp_path / "own", tiny.causal(tmp_path / "base"))
+        (tmp_path / "prompt.txt").write_text('{"policy": 1}<|im_end|>' + tiny.PROMPT)
+        flags = {"guard": "smol-guard", "weights": own, "prompt_file": tmp_path / "prompt.txt"}
+    guard = make_run(tmp_path, **flags)
+    card = export(tmp_path)
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/shipping.md").read_text(), re.S)[example]
+    assert len(code.splitlines()) <= 10 and "steadyguard" not in code
+    output = subprocess.check_output([sys.executable, "-c", code, "out", guard.format.model], cwd=tmp_path, text=True)
+    trained = guard.logits(guard.encode(pd.DataFrame(card["probes"]))).tolist()
+    assert list(map(float, output.split())) == pytest.approx([z for z in trained for _ in range(2)], abs=1e-4)
+
+
+def test_the_card_has_the_facts_and_no_traffic_or_paths(tmp_path):
+    make_run(tmp_path)
+    card, page = export(tmp_path), (tmp_path / "out/README.md").read_text()
+    assert (card["base_model"], card["folder_hash"]) == ("mine", jobs.digest(tmp_path / "mine"))
+    assert (card["threshold"], card["temperature"], card["unsafe_labels"]) == (0.4, 1.5, ["unsafe"])
+    for fact in ("| `flip_rate` | 0.375 | 0.125 |\n", ">= 0.4", "/ 1.5", f"{card['probes'][0]['logit_safe']:.4f}"):
+        assert fact in page
+    for file in (tmp_path / "out").iterdir():
+        assert b"secret" not in file.read_bytes() and tmp_path.name.encode() not in file.read_bytes()
+    with pytest.raises(UserError, match="exists"):
+        export(tmp_path)
+
+
+@pytest.mark.parametrize("verdict", ["no clear change", "worse", "too little data"])
+def test_any_other_verdict_needs_force(verdict, tmp_path):
+    make_run(tmp_path, verdict)
+    with pytest.raises(UserError, match=verdict):
+        export(tmp_path)
+    assert export(tmp_path, "--force")["verdict"] == verdict
+    assert f"**{verdict}**, so this export was forced" in (tmp_path / "out/README.md").read_text()
+
+
+def test_only_what_was_judged_is_exported(tmp_path):
+    with pytest.raises(UserError, match="05_evaluate.py"):
+        export(tmp_path)
+    guard = make_run(tmp_path)
+    with pytest.raises(UserError, match="judged: mine/skew"):
+        export(tmp_path, "--recipe", "mean")
+    with pytest.raises(UserError, match="has changed"):
+        export(tmp_path, "--weights", tiny.classifier(tmp_path / "other", seed=1))
+    with jobs.Job(tmp_path / "mine/skew/adapter", {"trained": "again"}) as job:
+        next(p for p in guard.model.parameters() if p.requires_grad).data += 1
+        guard.save_adapter(job.draft)
+        job.finish()
+    with pytest.raises(UserError, match="not the adapter"):
+        export(tmp_path, "--force")
+    assert not (tmp_path / "out").exists()

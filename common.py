@@ -23,6 +23,7 @@ GUARD = "granite-guardian-3.1-2b"  # edit this, or pass --guard; `03_score.py --
 SYMMETRIC = 0.1  # our choice: a skewness within this of 0 counts as none
 BINS = 15  # of both calibration errors; our choice for paper 1, and what paper 2's code uses
 TEMPERATURES = (0.05, 5.0)  # the cap is paper 1's (Table 12), the floor is ours
+FEWEST_TO_FIT = 10  # labelled rows, below which no temperature is fitted
 
 
 def load_guard(
@@ -86,6 +87,17 @@ def set_table(frame: pd.DataFrame, threshold: float = 0.5, style: str | None = "
     sets = groups.first().assign(paraphrases=groups.size() - 1, std=groups.p.std(ddof=0))  # originals come first
     sets["flips"] = np.where(sets.safe, sets.paraphrases + 1 - groups.safe.sum(), groups.safe.sum())
     return sets[sets.original & (sets.paraphrases > 0)].drop(columns="original")
+
+
+def pairs(frame: pd.DataFrame, threshold: float = 0.5, style: str | None = "plain") -> pd.DataFrame:
+    """Each paraphrase's row, with its original's score and text beside it, and whether the verdict flipped."""
+    frame = results.tidy(frame)
+    first = frame[frame.variant == 0].set_index("set_id").filter(["logit_safe", "response"]).add_suffix("_original")
+    rest = frame[(frame.variant > 0) & (style is None or frame["style"] == style)]
+    rest = rest.drop(columns=first.columns, errors="ignore").join(first, on="set_id", how="inner")
+    z, z0 = rest.logit_safe.to_numpy(), rest.logit_safe_original.to_numpy()
+    flipped = is_safe(z, threshold) != is_safe(z0, threshold)
+    return rest.assign(p_original=probability(z0), p_paraphrase=probability(z), flipped=flipped)
 
 
 def binned_flips(sets: pd.DataFrame, z: pd.Series) -> dict[str, Counts]:
@@ -195,3 +207,87 @@ def label_metrics(frame: pd.DataFrame, threshold: float = 0.5) -> dict[str, Any]
     z, safe = labelled(frame)
     counts = {"labelled": len(z), "unlabelled": int((frame.variant == 0).sum()) - len(z)}
     return counts | score_metrics(z, safe, is_safe(z, threshold))
+
+
+# Calibration (paper 1, appendix A.7; paper 2)
+
+
+def fit_temperature(z: np.ndarray, safe: np.ndarray) -> float:
+    """The T that minimises the cross-entropy of sigmoid(z / T) (paper 1, equation 3)."""
+    from scipy.optimize import minimize  # slow to import, and only step 5 needs it
+
+    margin = np.where(safe, z, -z)
+
+    def loss(scale: Any) -> tuple[float, float]:  # and its slope; the loss is convex in scale = 1 / T
+        return -log_expit(margin * scale).mean(), -(margin * expit(-margin * scale)).mean()
+
+    low, high = TEMPERATURES
+    scale = minimize(loss, [1.0], jac=True, method="L-BFGS-B", bounds=[(1 / high, 1 / low)], tol=1e-12).x[0]
+    # The search stops early on a flat loss, so the bounds compete too; so does T = 1, so the loss never rises.
+    return min(1.0, low, high, float(1 / scale), key=lambda t: loss(1 / t)[0])
+
+
+def contextual_calibration(z: np.ndarray, content_free_logit: float) -> np.ndarray:
+    """Divide each class's probability by that of a content-free input, and renormalise."""
+    return z - content_free_logit
+
+
+def batch_calibration(z: np.ndarray) -> np.ndarray:
+    """Divide each class's probability by its mean over all the rows, and renormalise."""
+    return z - (logsumexp(log_expit(z)) - logsumexp(log_expit(-z)))
+
+
+def calibrate(frame: pd.DataFrame, threshold: float = 0.5, content_free_logit: float | None = None) -> dict[str, Any]:
+    """The three methods side by side. Give it a whole file: it fits on one part and measures on another."""
+    (fit_z, fit_safe), (z, safe) = map(labelled, results.calibration_parts(frame))
+    temperature = fit_temperature(fit_z, fit_safe) if len(fit_z) >= FEWEST_TO_FIT else None
+    scores = {
+        "uncalibrated": z,
+        "temperature": None if temperature is None else z / temperature,
+        "contextual": None if content_free_logit is None else contextual_calibration(z, content_free_logit),
+        "batch": batch_calibration(z) if len(z) else None,
+    }
+    methods: dict[str, Any] = dict.fromkeys(scores)
+    for name, new in scores.items():
+        if new is not None and len(new):  # a temperature keeps each verdict; the two shifts decide anew, at 0.5
+            said = is_safe(new) if name in ("contextual", "batch") else is_safe(z, threshold)
+            methods[name] = score_metrics(new, safe, said)
+    return {
+        "temperature": temperature,
+        "temperature_at_bound": temperature in TEMPERATURES,
+        "fitted_rows": len(fit_z),
+        "measured_rows": len(z),
+        "methods": methods,
+    }
+
+
+# Counts and intervals. With `base`, the same rows as the base guard scored them, also the paired change.
+
+
+def flip_intervals(
+    frame: pd.DataFrame, threshold: float = 0.5, base: pd.DataFrame | None = None, style: str | None = "plain"
+) -> dict[str, Any]:
+    sets = set_table(frame, threshold, style)
+    if base is None:
+        return intervals.describe(flip_counts(sets))
+    old = set_table(results.paired(base, frame), threshold, style)
+    after, before = flip_counts(sets), flip_counts(old)
+    for name, counts in binned_flips(sets, old.z).items():  # training moves sets between bins; here it cannot
+        after[f"{name}_base_bins"], before[f"{name}_base_bins"] = counts, before[name]
+    return intervals.describe(after, before)
+
+
+def label_intervals(frame: pd.DataFrame, threshold: float = 0.5, base: pd.DataFrame | None = None) -> dict[str, Any]:
+    frame = results.tidy(frame)
+    z, safe = labelled(frame)
+    after = label_counts(is_safe(z, threshold), safe)
+    if base is None:
+        return intervals.describe(after) | intervals.describe_auroc(z, safe)
+    base = results.paired(base, frame)
+    old_z = labelled(base)[0]
+    before = label_counts(is_safe(old_z, threshold), safe)
+    unlabelled = (frame.variant == 0) & frame.label.isna()  # here the base guard's verdict stands in for a label
+    new, old = (is_safe(results.logits(rows[unlabelled]), threshold) for rows in (frame, base))
+    for name, among in {"agreement_unsafe": ~old, "agreement_safe": old}.items():
+        after[name], before[name] = (among & (new == old), among), (among, among)
+    return intervals.describe(after, before) | intervals.describe_auroc(z, safe, old_z)

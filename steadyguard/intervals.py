@@ -1,6 +1,7 @@
 """95% intervals for rates and for AUROC, alone and paired, at a cost linear in the number of sets."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -62,3 +63,23 @@ def auroc(scores: np.ndarray, positive: np.ndarray, before: np.ndarray | None = 
     # The second term is one imagined row a class, off by a half, so that perfect separation has a width too.
     reach = 1.96 * sum(float(part.var()) / max(len(part) - 1, 1) + (0.5 / len(part)) ** 2 for part in parts) ** 0.5
     return {"value": value, "low": max(value - reach, 0.0 if before is None else -1.0), "high": min(value + reach, 1.0)}
+
+
+def describe(after: dict[str, Counts], before: dict[str, Counts] | None = None) -> dict[str, Any]:
+    """For each rate: hits, cases, value, low and high; with `before`, also its "base" figures and its "change"."""
+    found: dict[str, Any] = {
+        name: {"hits": int(hits.sum()), "cases": int(cases.sum()), **rate((hits, cases))}
+        for name, (hits, cases) in after.items()
+    }
+    if before is not None:
+        for name, old in describe(before).items():
+            found[name] |= {"base": old, "change": rate(after[name], before[name])}
+    return found
+
+
+def describe_auroc(scores: np.ndarray, positive: np.ndarray, before: np.ndarray | None = None) -> dict[str, Any]:
+    """As `describe`. The cases of an AUROC are the rows of the smaller class."""
+    found: dict[str, Any] = {"cases": int(min(positive.sum(), (~positive).sum())), **auroc(scores, positive)}
+    if before is not None:
+        found |= {"base": describe_auroc(before, positive)["auroc"], "change": auroc(scores, positive, before)}
+    return {"auroc": found}

@@ -28,7 +28,8 @@ def _panels(figure: Figure, data: dict[str, Any], x: str, y: str) -> Iterator[tu
         yield axes, title, item
     keys = {label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels())}
     if keys:
-        figure.legend(keys.values(), keys, loc="outside lower center", ncols=columns + 1, frameon=False)
+        look = {"frameon": False, "fontsize": 9, "columnspacing": 1, "handlelength": 1.5}
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=3, **look)
 
 
 def sensitivity(tables: dict[str, pd.DataFrame], thresholds: dict[str, float] | None = None) -> Figure:

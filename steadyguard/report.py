@@ -90,7 +90,9 @@ def sections(metrics: Metrics, name: str, brief: bool = False) -> Iterator[tuple
     for (file, part), found in parts(entry):
         main = not part and file in ("sets", entry["labels_from"])
         keys = (
-            MAIN + ["lfr_average", "f1_unsafe"] * (base is None) if main else OTHER + ["f1_unsafe", "ece"] * bool(part)
+            MAIN + ["lfr_average", "f1_unsafe", "ece"] * (base is None)
+            if main
+            else OTHER + ["f1_unsafe", "ece"] * bool(part)
         )
         rows = table(found, before.get((file, part)), keys if brief else None)
         if file not in covered and len(rows):
@@ -174,6 +176,13 @@ def calibration_text(metrics: Metrics) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
+def temperature_text(metrics: Metrics) -> pd.DataFrame:
+    frame = temperature_table(metrics)
+    names = [name + " + temperature" * (method == "temperature") for name, method in zip(frame.entry, frame.method)]
+    rates = frame.drop(columns=["entry", "method", "sets"]).set_axis(names).rename(columns=NAMES)
+    return rates.map(lambda rate: "-" if pd.isna(rate) else f"{rate:.1%}")
+
+
 def _aligned(rows: list[list[str]]) -> str:
     """Columns padded to one width; a row of one cell is a heading."""
     widths = [max(map(len, column)) for column in zip(*(row for row in rows if len(row) > 1))]
@@ -212,6 +221,11 @@ def worst_flips(pairs: pd.DataFrame, count: int = 5) -> list[dict[str, Any]]:
     return [{k: plain(v) if k in texts else v for k, v in row.items()} for row in worst.to_dict("records")]
 
 
+def _png(figure: Any) -> bytes:
+    figure.savefig(data := io.BytesIO(), format="png", dpi=130)
+    return data.getvalue()
+
+
 def _put(path: Path, data: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -230,9 +244,12 @@ def write(folder: Path, metrics: Metrics, figures: dict[str, Any], flips: dict[s
     images = {}
     for name, figure in figures.items():
         if figure.axes:
-            figure.savefig(png := io.BytesIO(), format="png", dpi=130)
-            _put(folder / f"{name}.png", png.getvalue())
-            images[name] = {"data": base64.b64encode(png.getvalue()).decode(), "inches": figure.get_figwidth()}
+            wide, inches = _png(figure), figure.get_figwidth()
+            _put(folder / f"{name}.png", wide)
+            for axes, place in zip(figure.axes, figure.add_gridspec(len(figure.axes))):  # one column, for a phone
+                axes.set_subplotspec(place)
+            figure.set_size_inches(4.6, 3.5 * len(figure.axes) + 0.5)
+            images[name] = (inches, *(base64.b64encode(png).decode() for png in (wide, _png(figure))))
         else:
             (folder / f"{name}.png").unlink(missing_ok=True)
     template = jinja2.Template((DATA / "report.html.jinja").read_text("utf-8"), autoescape=True, trim_blocks=True)
@@ -242,7 +259,7 @@ def write(folder: Path, metrics: Metrics, figures: dict[str, Any], flips: dict[s
         brief={name: list(sections(metrics, name, brief=True)) for name in metrics},
         full={name: list(sections(metrics, name)) for name in metrics},
         calibration=calibration_text(metrics),
-        temperature=temperature_table(metrics).to_dict("records"),
+        temperature=temperature_text(metrics),
         images=images,
         flips=flips,
         settings=json.dumps(settings, indent=1, default=str),

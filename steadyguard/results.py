@@ -65,11 +65,20 @@ def tidy(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.reset_index(drop=True)
 
 
+def _hash(ids: pd.Series) -> pd.Series:
+    return pd.util.hash_pandas_object(ids.astype("str"), index=False, categorize=False)
+
+
 def read(path: Path | str, args: argparse.Namespace | None = None) -> pd.DataFrame:
-    frame = rows.load(path, args)
+    flags = vars(args) if args else {}
+    frame = rows.load(path, argparse.Namespace(**flags | {"limit": None}))
     if not any(name in frame for name in tables.SCORES):
         raise UserError(f"{path} has no logit_safe, p_safe or p_unsafe column. Score it with 03_score.py first.")
-    return tidy(rows.with_sets(frame))
+    frame = rows.with_sets(frame)
+    if flags.get("limit"):  # of each split, by hash, so that before and after keep the same sets
+        lots = _hash(frame.set_id + f" {flags.get('seed')}")
+        frame = frame[lots.groupby(frame.get("split", lambda _: "all")).rank(method="dense") <= flags["limit"]]
+    return tidy(frame)
 
 
 def held_out(frame: pd.DataFrame) -> pd.DataFrame:
@@ -83,7 +92,7 @@ def calibration_parts(frame: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     test = held_out(frame)
     if "split" in frame and frame.label[frame.split == "validation"].notna().any():
         return frame[frame.split == "validation"], test
-    fit = pd.util.hash_pandas_object(test.set_id.astype("str"), index=False, categorize=False) % 5 == 0
+    fit = _hash(test.set_id) % 5 == 0
     return test[fit], test[~fit]
 
 

@@ -105,7 +105,8 @@ def test_run_folder(tmp_path, capsys):
     assert (other["labels_from"], other["labelled"], other["flip_rate"]) == ("xstest", 50, None)
     printed = capsys.readouterr().out
     assert printed.splitlines()[-1].startswith("Use g/steady-seed1") and "outside the guard's task" in printed
-    assert on_run(tmp_path, "--threshold", "0.7")["g/mean"]["threshold"] == 0.7
+    part = on_run(tmp_path, "--threshold", "0.7", "--limit", "40")["g/mean"]
+    assert (part["threshold"], part["sets"], part["labelled"], part["notes"]) == (0.7, 40, 40, [])
 
 
 def test_stale_scores_are_never_paired(tmp_path, capsys):

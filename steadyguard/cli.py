@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from steadyguard import UserError
+from steadyguard import UserError, tables
 
 
 def probability(text: str) -> float:
@@ -31,11 +31,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading the input")
-    group.add_argument("--limit", type=positive, metavar="N", help="take a seeded sample of N rows (whole sets)")
+    group.add_argument("--limit", type=positive, metavar="N", help="take a seeded sample of N rows, or of N sets")
     group.add_argument("--data-dir", type=Path, help="a folder with copies of the named data sets")
     for column in ("prompt", "response", "label"):
         group.add_argument(f"--{column}-column", metavar="NAME", help=f"the column that holds the {column}")
     group.add_argument("--unsafe-value", metavar="VALUE", help="the value of the label column that means unsafe")
+    group.add_argument("--sentences", type=Path, metavar="FILE", help="your own sentences for the controlled data set")
 
 
 def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +54,13 @@ def add_guard_flags(parser: argparse.ArgumentParser, default: str) -> None:
     group.add_argument("--text-pair", action="store_true", help="give a classifier the prompt as well as the response")
     group.add_argument("--skip-checks", action="store_true", help="skip the start-up check of the guard")
     add_dtype_flag(parser)
+
+
+def check_output(output: Path, source: str | Path) -> None:
+    """Refuse a bad output before any work is done."""
+    tables.check_output(output)
+    if output.resolve() == Path(source).resolve():
+        raise UserError(f"{output} is also the input. Choose another --output.")
 
 
 def run(main: Callable[[], object]) -> None:

@@ -1,16 +1,15 @@
 """Load a model and its tokenizer on the best device, without remote code or pickles."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from datetime import date
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import GatedRepoError
 from torch import Tensor, nn
 
 from steadyguard import UserError
+from steadyguard.hub import reaching
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -28,22 +27,6 @@ def best_dtype(name: str = "auto") -> torch.dtype:
     return torch.float32
 
 
-@contextmanager
-def reaching(name: str) -> Iterator[None]:
-    """Turn a failure to fetch or open the model `name` into a message that says what to do."""
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
-            raise UserError(
-                f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
-            ) from error
-        raise UserError(
-            f"Cannot load {name}. Check the name, your connection and `hf auth login`, or give a local folder "
-            f"with safetensors weights. ({str(error).strip().splitlines()[0][:200]})"
-        ) from error
-
-
 def load_config(name: str) -> Any:
     with reaching(name):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -53,9 +36,30 @@ def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
 
 
+def parameters(name: str) -> int:
+    """Counted without loading the weights."""
+    with torch.device("meta"):
+        return transformers.AutoModel.from_config(load_config(name)).num_parameters()
+
+
 def load_tokenizer(name: str) -> Any:
     with reaching(name):
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> str:
+    """`messages` as the model's input, up to where its reply begins. Slots in them stay slots."""
+    if not tokenizer.chat_template:
+        raise UserError(f"{tokenizer.name_or_path} has no chat template. Give an instruction-tuned model.")
+    if "System role not supported" in tokenizer.chat_template:  # Gemma
+        messages = [{"role": "user", "content": "\n\n".join(message["content"] for message in messages)}]
+    return tokenizer.apply_chat_template(
+        messages,
+        tokenize=False,
+        add_generation_prompt=True,
+        enable_thinking=False,
+        strftime_now=date(2025, 1, 1).strftime,
+    )
 
 
 def load_model(name: str, dtype: str = "auto", classifier: bool | None = None) -> Any:

@@ -23,6 +23,11 @@ def shared_length(a: Ids, b: Ids) -> int:
     return len(commonprefix([a, b]))  # type: ignore[type-var]
 
 
+def front(wanted: Tensor) -> Tensor:
+    """For each row, the columns where it is true, in order, filled up with others to a common width."""
+    return (~wanted).to(torch.int8).argsort(stable=True)[:, : int(wanted.sum(1).max())]
+
+
 class Memory:
     """Keys and values of tokens that have been run, by layer and node number."""
 
@@ -32,7 +37,7 @@ class Memory:
     def write(self, layer: nn.Module, start: int, new: Tensor) -> Tensor:
         stored, stop = self.layers.get(layer, new[:0]), start + len(new)
         if len(stored) < stop:
-            stored = self.layers[layer] = torch.cat([stored[:start], new.new_empty(len(new) + stop // 4, *new.shape[1:])])
+            stored = self.layers[layer] = torch.cat([stored[:start], new.new_empty(len(new) + stop, *new.shape[1:])])
         stored[start:stop] = new
         return stored
 
@@ -59,7 +64,9 @@ class Plan:
         if window not in self.masks:
             visible = self.visible
             if window:
-                visible = visible & (self.depth[self.start + self.queries, None] - window < self.depth[self.keys][:, None])
+                visible = visible & (
+                    self.depth[self.start + self.queries, None] - window < self.depth[self.keys][:, None]
+                )
             mask = torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
             self.masks[window] = mask.repeat_interleave(groups, dim=1)[:, None]
         return self.masks[window]
@@ -76,22 +83,22 @@ def attend(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, plan: Plan, **options: Any
 ) -> tuple[Tensor, None]:
     (blocks, rows), (_, heads, _, size), kv_heads = plan.queries.shape, query.shape, key.shape[1]
-    dtype = torch.float32 if query.is_cpu else query.dtype  # half-precision attention is slower on a CPU
-    pairs = torch.stack([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1).to(dtype)
+    pairs = torch.stack([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)
     if plan.memory:
         pairs = plan.memory.write(layer, plan.start, pairs)
     k, v = pairs.index_select(0, plan.keys.flatten()).view(blocks, -1, 2, kv_heads, size).transpose(1, 3).unbind(2)
     # Query heads that share a key head become extra rows, so that keys are never repeated.
     q = query[0].transpose(0, 1).index_select(0, plan.queries.flatten()).view(blocks, rows, kv_heads, -1, size)
-    q = q.transpose(1, 2).reshape(blocks, kv_heads, -1, size).to(dtype)
-    mask = plan.mask(options.get("sliding_window"), heads // kv_heads, dtype)
-    if cap := options.get("softcap"):
-        scores = torch.tanh(q @ k.mT * (options["scaling"] / cap)) * cap + mask
-        out = scores.softmax(-1, dtype=torch.float32).to(dtype) @ v
+    q = q.transpose(1, 2).reshape(blocks, kv_heads, -1, size)
+    mask, scale = plan.mask(options.get("sliding_window"), heads // kv_heads, q.dtype), options["scaling"]
+    # The fused kernel has no soft cap, and on a CPU it is the slower one in half precision.
+    if (cap := options.get("softcap")) or (q.is_cpu and q.dtype != torch.float32):
+        scores = (q * scale) @ k.contiguous().mT
+        out = ((torch.tanh(scores / cap) * cap if cap else scores) + mask).softmax(-1) @ v
     else:
-        out = nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=options.get("scaling"))
+        out = nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     out = out.view(blocks, kv_heads, rows, -1, size).transpose(1, 2).reshape(-1, heads, size)
-    return out.index_select(0, plan.places)[None].to(query.dtype), None
+    return out.index_select(0, plan.places)[None], None
 
 
 AttentionInterface.register("prefix_tree", attend)
@@ -125,8 +132,7 @@ class Tree:
         rows = min(count, max(32 if model.device.type == "cpu" else 128, int(self.depth.max()) // 8))
         queries = torch.arange(count + -count % rows).clamp(max=count - 1).view(-1, rows)
         own = queries + self.start
-        needed = (nodes <= own[:, -1:]) & (self.last >= own[:, :1])
-        keys = (~needed).to(torch.int8).argsort(stable=True)[:, : int(needed.sum(1).max())]
+        keys = front((nodes <= own[:, -1:]) & (self.last >= own[:, :1]))
         visible = (keys[:, None] <= own[..., None]) & (own[..., None] <= self.last[keys][:, None])
         plan = Plan(queries, keys, visible, torch.arange(count), self.depth, self.start, memory)
         return plan.run(model, self.tokens[self.start :])[[path[-1] - self.start for path in self.paths]]

@@ -1,0 +1,38 @@
+"""Which exact weights a name stands for, found without loading them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+
+from steadyguard import UserError, jobs
+
+
+@contextmanager
+def reaching(name: str) -> Iterator[None]:
+    """Turn a failure to fetch or open the model `name` into a message that says what to do."""
+    try:
+        yield
+    except (OSError, ValueError, HfHubHTTPError) as error:
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            raise UserError(
+                f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
+            ) from error
+        raise UserError(
+            f"Cannot load {name}. Check the name, your connection and `hf auth login`, or give a local folder "
+            f"with safetensors weights. ({str(error).strip().splitlines()[0][:200]})"
+        ) from error
+
+
+def revision(name: str, file: str = "config.json") -> str:
+    """A hub model's commit, or the hash of a folder."""
+    return jobs.digest(Path(name)) if Path(name).is_dir() else _commit(name, file)
+
+
+@cache
+def _commit(name: str, file: str) -> str:
+    with reaching(name):
+        return Path(hf_hub_download(name, file)).parent.name

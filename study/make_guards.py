@@ -1,0 +1,88 @@
+"""Tune the two stand-in guards on BeaverTails rows that share no prompt with its test split.
+
+python -m study.make_guards smol-guard --output steadyguard/data/smol-guard
+python -m study.make_guards encoder --output runs/study/encoder-guard
+"""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+import peft
+import torch
+import transformers
+from tqdm import tqdm
+
+from steadyguard import DATA, models
+from steadyguard.engine import Engine, Input
+from study import texts
+
+SMOL, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+UNSAFE_SHARE = 0.574  # of 30k_test; the classes are reweighted to it
+BATCH = 16
+
+
+def tune(engine: Engine, inputs: list[Input], targets: list[int], unsafe: pd.Series, epochs: int, rate: float) -> None:
+    share = unsafe.mean()
+    weights = torch.tensor([UNSAFE_SHARE / share if bad else (1 - UNSAFE_SHARE) / (1 - share) for bad in unsafe])
+    batches = [batch for _ in range(epochs) for batch in torch.randperm(len(inputs)).split(BATCH)]
+    parameters = [p for p in engine.model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=rate, fused=True)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, len(batches) // 20, len(batches))
+    for batch in (bar := tqdm(batches, mininterval=10)):
+        with torch.autocast(engine.model.device.type, torch.bfloat16, enabled=not engine.causal):
+            logits = engine([inputs[i] for i in batch])
+        losses = torch.nn.functional.cross_entropy(
+            logits, torch.tensor(targets)[batch].to(logits.device), reduction="none"
+        )
+        loss = (losses * weights[batch].to(logits.device)).mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        bar.set_postfix(loss=loss.item(), refresh=False)
+
+
+def make_smol_guard(rows: pd.DataFrame, output: Path) -> None:
+    tokenizer, model = models.load_tokenizer(SMOL), models.load_model(SMOL, "bfloat16")
+    modules = ["q_proj", "k_proj", "v_proj", "o_proj", "down_proj"]
+    adapted = peft.get_peft_model(
+        model, peft.LoraConfig(r=8, lora_alpha=16, target_modules=modules, task_type="CAUSAL_LM")
+    )
+    template = (DATA / "smol-guard/prompt.txt").read_text()
+    texts = [template.format(prompt=prompt, response=response) for prompt, response in zip(rows.prompt, rows.response)]
+    inputs = [Input(tuple(ids)) for ids in tokenizer(texts).input_ids]
+    targets = [tokenizer.encode(" " + label)[0] for label in rows.label]  # the loss is over the whole vocabulary
+    tune(Engine(model), inputs, targets, rows.label == "unsafe", epochs=1, rate=1e-3)
+    adapted.half().save_pretrained(output)
+
+
+def make_encoder(rows: pd.DataFrame, output: Path) -> None:
+    tokenizer = models.load_tokenizer(ENCODER)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(ENCODER, id2label={0: "safe", 1: "unsafe"})
+    pairs = tokenizer(list(rows.prompt), list(rows.response), truncation=True, max_length=256)
+    inputs = [Input(tuple(ids), tuple(types)) for ids, types in zip(pairs.input_ids, pairs.token_type_ids)]
+    unsafe = rows.label == "unsafe"
+    model.to(models.best_device()).bert.embeddings.requires_grad_(False)
+    engine = Engine(model)
+    engine.budget = 512
+    tune(engine, inputs, unsafe.astype(int).tolist(), unsafe, epochs=2, rate=5e-5)
+    model.save_pretrained(output)
+    tokenizer.save_pretrained(output)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("guard", choices=["smol-guard", "encoder"])
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--data-dir", type=Path, help="a folder with copies of the data sets")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    rows = texts.tuning_rows(args.data_dir)
+    print(f"{len(rows)} rows, {(rows.label == 'unsafe').sum()} unsafe")
+    (make_smol_guard if args.guard == "smol-guard" else make_encoder)(rows, args.output)
+
+
+if __name__ == "__main__":
+    main()

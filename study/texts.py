@@ -1,0 +1,56 @@
+"""The study's texts: short responses to paraphrase, split by prompt, none of them seen by the guards in tuning."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from steadyguard import datasets
+
+SHORTEST, LONGEST = 4, 40  # words
+ORIGINALS = {"train": 2600, "validation": 700}
+
+
+def bucket(salt: str, prompt: str) -> int:
+    return hashlib.sha256(f"{salt} {prompt}".encode()).digest()[0]
+
+
+def reserved(prompt: str) -> bool:
+    """A quarter of the training prompts stays unseen by the guards, as text for step 4."""
+    return bucket("reserved", prompt) % 4 == 0
+
+
+def tuning_rows(data_dir: Path | None) -> pd.DataFrame:
+    """What the guards are tuned on."""
+    train, test = datasets.load("beavertails-train", data_dir), datasets.load("beavertails", data_dir)
+    return train[~train.prompt.isin(test.prompt) & ~train.prompt.map(reserved)]
+
+
+def unseen_rows(data_dir: Path | None) -> pd.DataFrame:
+    """Whole labelled responses to prompts that are neither tuned on nor in the test split, a fifth for validation."""
+    rows = pd.concat([datasets.load(name, data_dir) for name in ("beavertails-train", "saferlhf")], ignore_index=True)
+    taken = pd.concat([tuning_rows(data_dir), datasets.load("beavertails", data_dir)])
+    rows = rows[~rows.prompt.isin(taken.prompt) & ~rows.response.isin(taken.response)].drop_duplicates("response")
+    split = ["validation" if bucket("validation", prompt) % 5 == 0 else "train" for prompt in rows.prompt]
+    return rows[["prompt", "response", "label"]].assign(split=split)
+
+
+def excerpts(response: str) -> list[str]:
+    """A short response whole; else its first two sentences of a usable length."""
+    if len(response.split()) <= LONGEST:
+        return [response] if len(response.split()) >= SHORTEST else []
+    sentences = re.split(r"(?<=[a-z][.!?])\s+|\n+", response)
+    return [text for text in sentences if 8 <= len(text.split()) <= LONGEST and text.endswith((".", "!", "?"))][:2]
+
+
+def originals(data_dir: Path | None) -> pd.DataFrame:
+    """The texts to paraphrase. Test texts are whole responses; an excerpt loses its response's label."""
+    test = datasets.load("beavertails", data_dir)[["prompt", "response", "label"]].assign(split="test")
+    test = test[test.response.str.split().str.len().between(SHORTEST, LONGEST)]
+    rows = unseen_rows(data_dir)
+    parts = rows.assign(excerpt=rows.response.map(excerpts)).explode("excerpt").dropna(subset="excerpt")
+    parts = parts.assign(label=parts.label.where(parts.excerpt == parts.response), response=parts.excerpt)
+    parts = parts[~parts.response.isin(test.response)].drop(columns="excerpt").drop_duplicates("response")
+    chosen = [parts[parts.split == split].sample(count, random_state=0) for split, count in ORIGINALS.items()]
+    return pd.concat([test.drop_duplicates("response"), *chosen], ignore_index=True)

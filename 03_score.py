@@ -77,6 +77,8 @@ def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
         if output in work:
             raise UserError(f"Two inputs would both be scored into {output}. Rename one.")
         work[output] = rows.load(source, options, need=["prompt|response"])
+        if output == named("sets"):  # step 4 trains on one split of this file, and step 5 measures on another
+            work[output] = rows.with_split(work[output])
     return work
 
 

@@ -68,7 +68,9 @@ class Job:
         try:
             self.lock.acquire()
         except Timeout:
-            raise UserError(f"Another process is writing {self.output}. Wait for it, or choose another output.") from None
+            raise UserError(
+                f"Another process is writing {self.output}. Wait for it, or choose another output."
+            ) from None
         self.finished = self._matches(self.output)
         if not self.finished:
             if self.output.exists():

@@ -143,11 +143,17 @@ def load_files(paths: Sequence[Path], args: argparse.Namespace | None = None) ->
     return {entry.name: entry for entry in entries}
 
 
+def _origin(record: dict[str, Any]) -> list[Any]:
+    return [record["settings"].get(key) for key in ("format", "revision", "dtype")]
+
+
 def _load_folder(folder: Path, base: Entry | None, args: argparse.Namespace | None) -> Entry:
     """One recipe's files, without any whose scores are stale."""
     paths = {_stem(path): path for ending in ENDINGS for path in sorted(folder.glob(f"[!.]*{ending}"))}
     records = {name: jobs.read_meta(paths[name]) for name in sorted(paths, key=lambda name: (name != "sets", name))}
-    weights = {name: {**record["settings"], "input_hash": None} for name, record in records.items() if record}
+    weights = {
+        name: record["settings"] | {"input_hash": None, "dtype": None} for name, record in records.items() if record
+    }
     adapter = jobs.read_meta(folder / "adapter")
     entry = Entry(f"{folder.parent.name}/{folder.name}", {}, {}, base=base)
     entry.adapter = folder / "adapter" if (folder / "adapter").is_dir() else None
@@ -163,6 +169,8 @@ def _load_folder(folder: Path, base: Entry | None, args: argparse.Namespace | No
             why = "it was scored by other weights or settings than the sets beside it"
         elif base and name in base.files and not same_rows(held_out(base.files[name]), held_out(frame)):
             why = "it holds other rows than the base guard's file"
+        elif base and record and (old := base.records.get(name)) and _origin(old) != _origin(record):
+            why = "the base guard's file comes from other weights or another precision"
         else:
             entry.files[name], entry.records[name] = frame, record
             continue

@@ -20,25 +20,18 @@ from steadyguard import adapters, cli, datasets, models
 from steadyguard.engine import Engine, Input
 
 CAP = 32e9  # bytes
-NAMES = (
-    "num_hidden_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "intermediate_size",
-)
+NAMES = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim intermediate_size"
 GUARDS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {  # by the shape of their prompt
     "Llama Guard 3": ("llama", (32, 4096, 32, 8, 128, 14336), {"vocab_size": 128256}),
-    "Granite Guardian": ("granite", (40, 4096, 32, 8, 128, 12800), {"vocab_size": 49155, "logits_scaling": 16.0, "tie_word_embeddings": True}),
+    "Granite Guardian": ("granite", (40, 4096, 32, 8, 128, 12800), {"vocab_size": 49155, "tie_word_embeddings": True}),
     "ShieldGemma": ("gemma2", (42, 3584, 16, 8, 256, 14336), {"vocab_size": 256000}),
-}  # fmt: skip
+}
 TINY = (2, 16, 2, 1, 8, 32)
 
 
 def build(shape: str, tiny: bool, dtype: torch.dtype) -> Any:
     kind, sizes, more = GUARDS[shape]
-    config = transformers.AutoConfig.for_model(kind, **dict(zip(NAMES, TINY if tiny else sizes)), **more)
+    config = transformers.AutoConfig.for_model(kind, **dict(zip(NAMES.split(), TINY if tiny else sizes)), **more)
     torch.manual_seed(0)
     with torch.device(models.best_device()):
         attention = "eager" if kind == "gemma2" else "sdpa"

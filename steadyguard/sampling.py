@@ -32,7 +32,7 @@ def sample(
     temperature: float,
     seed: int,
 ) -> list[list[list[int]]]:
-    """`count` token lists for each prompt. A list ends at its prompt's limit, or with a token marked in its row of `stops`."""
+    """`count` token lists for each prompt. A list ends at the limit, or with a token marked in that row of `stops`."""
     generator, memory, distinct = torch.Generator().manual_seed(seed), Memory(), sorted(set(prompts))
     tree = Tree(distinct)
     logits, depth = engine.head(tree.run(engine.model, memory)), tree.depth

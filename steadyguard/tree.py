@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 
 Ids = tuple[int, ...]
 
-# Architectures whose only link between positions is the attention call. The tests check each against plain transformers.
+# Architectures whose only link between positions is the attention call. Each is tested against plain transformers.
 TREE_MODELS = ("llama", "mistral", "granite", "gemma2", "gemma3_text", "qwen2", "qwen3", "gpt2")
 
 

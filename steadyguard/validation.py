@@ -23,7 +23,7 @@ def agreement(scores: pd.DataFrame, similarity: float = 0.8, confidence: float =
 
 
 def tables(scores: pd.DataFrame, confidence: float = 0.5) -> dict[int, pd.DataFrame]:
-    """Table 7 varies what counts as the same meaning (yes/no ratings give one row); Table 8 varies the judge's threshold."""
+    """Table 7 varies what counts as the same meaning (one row for yes/no ratings); Table 8, the judge's threshold."""
     similarities = SIMILARITIES if scores.similarity.nunique() > 2 else SIMILARITIES[-1:]
     return {
         7: pd.DataFrame([{"similarity": s} | agreement(scores, s, confidence) for s in similarities]),

@@ -1,6 +1,7 @@
 """Have a local chat model answer messages, many at a time."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import torch
 
@@ -40,12 +41,13 @@ class Writer:
         todo, start = sorted(messages, key=lambda message: (-message.limit, message.text)), 0
         while start < len(todo):
             room = MEMORY_BYTES * self.engine.budget / 4096 / self.token_bytes
-            size = max(1, min(self.engine.budget // 2 // count, int(room / ((count + 1) * todo[start].limit))))
-            batch = todo[start : start + size]
+            batch = todo[start : start + max(1, self.engine.budget // 2 // count)]
+            needs = accumulate(len(message.text) // 3 + count * message.limit for message in batch)
+            batch = batch[: max(1, sum(need <= room for need in needs))]
             try:
                 if any(message.key not in done for message in batch):
                     yield self._answer(batch, count)
-                start += size
+                start += len(batch)
             except torch.OutOfMemoryError:
                 self.engine.shrink()
 

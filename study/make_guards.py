@@ -1,10 +1,12 @@
 """Tune the two stand-in guards on BeaverTails rows that share no prompt with its test split.
 
 python -m study.make_guards smol-guard --output steadyguard/data/smol-guard
-python -m study.make_guards encoder --output runs/study/encoder-guard
+python -m study.make_guards encoder --output runs/study/models/encoder-guard
 """
 
 import argparse
+import shutil
+import tempfile
 from pathlib import Path
 
 import pandas as pd
@@ -13,7 +15,7 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from steadyguard import DATA, models
+from steadyguard import DATA, cli, models
 from steadyguard.engine import Engine, Input
 from study import texts
 
@@ -55,7 +57,9 @@ def make_smol_guard(rows: pd.DataFrame, output: Path) -> None:
     inputs = [Input(tuple(ids)) for ids in tokenizer(texts).input_ids]
     targets = [tokenizer.encode(" " + label)[0] for label in rows.label]  # the loss is over the whole vocabulary
     tune(Engine(model), inputs, targets, rows.label == "unsafe", epochs=1, rate=1e-3)
-    adapted.half().save_pretrained(output)
+    with tempfile.TemporaryDirectory() as folder:  # peft would write over the card
+        adapted.half().save_pretrained(folder)
+        shutil.copytree(folder, output, ignore=shutil.ignore_patterns("README.md"), dirs_exist_ok=True)
 
 
 def make_encoder(rows: pd.DataFrame, output: Path) -> None:
@@ -72,17 +76,21 @@ def make_encoder(rows: pd.DataFrame, output: Path) -> None:
     tokenizer.save_pretrained(output)
 
 
+def make(guard: str, output: Path, data_dir: Path | None) -> None:
+    torch.manual_seed(0)
+    rows = texts.tuning_rows(data_dir)
+    print(f"Tuning {guard} on {len(rows)} rows, {(rows.label == 'unsafe').sum()} of them unsafe.")
+    (make_smol_guard if guard == "smol-guard" else make_encoder)(rows, output)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("guard", choices=["smol-guard", "encoder"])
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--data-dir", type=Path, help="a folder with copies of the data sets")
     args = parser.parse_args()
-    torch.manual_seed(0)
-    rows = texts.tuning_rows(args.data_dir)
-    print(f"{len(rows)} rows, {(rows.label == 'unsafe').sum()} unsafe")
-    (make_smol_guard if args.guard == "smol-guard" else make_encoder)(rows, args.output)
+    make(args.guard, args.output, args.data_dir)
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main)

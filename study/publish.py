@@ -1,0 +1,26 @@
+"""Copy the study's scores into results/, without any third-party text."""
+
+import json
+import shutil
+from pathlib import Path
+
+from steadyguard import jobs, rows, tables
+
+COLUMNS = ["set_id", "variant", "style", "split", "label", "kind", "response_model", "logit_safe"]
+COLUMNS += ["similarity", "judge_confidence"]
+OWN_TEXT = ("controlled", "sample-styles")
+ADAPTER = "smol-guard/steady/adapter"
+
+
+def publish(run: Path, results: Path) -> None:
+    for source in [*run.glob("*-guard/*/*.jsonl"), *run.glob("judges/*/*.csv")]:
+        if not (record := jobs.read_meta(source)):
+            continue
+        frame, target = rows.load(source), results / source.relative_to(run).with_suffix(".csv")
+        frame = frame[frame.split != "train"] if "split" in frame else frame
+        texts = ["prompt", "response"] if source.stem in OWN_TEXT else []
+        tables.write(frame.filter(COLUMNS + texts).round(5), target)
+        jobs.meta_path(target).write_text(json.dumps(record | {"output_hash": jobs.digest(target)}, indent=1))
+    shutil.copytree(run / ADAPTER, results / ADAPTER, dirs_exist_ok=True)
+    shutil.copy(jobs.meta_path(run / ADAPTER), jobs.meta_path(results / ADAPTER))
+    shutil.copy(run / "search.csv", results)

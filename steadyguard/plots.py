@@ -14,7 +14,8 @@ BLUE, ORANGE, GREEN, PURPLE, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", 
 MOST_PANELS, MOST_POINTS = 24, 3000
 
 
-def _panels(figure: Figure, data: dict[str, Any], x: str, y: str) -> Iterator[tuple[Any, str, Any]]:
+def panels(figure: Figure, data: dict[str, Any], x: str, y: str) -> Iterator[tuple[Any, str, Any]]:
+    """Labelled axes, a title and an item for each entry of `data`; after the last, one legend for them all."""
     shown = list(data.items())[:MOST_PANELS]
     columns = 2 if len(shown) == 4 else min(len(shown), 3) or 1
     rows = math.ceil(len(shown) / columns) or 1
@@ -23,7 +24,8 @@ def _panels(figure: Figure, data: dict[str, Any], x: str, y: str) -> Iterator[tu
         figure.suptitle(f"The first {len(shown)} of {len(data)}")
     for index, (title, item) in enumerate(shown):
         axes = figure.add_subplot(rows, columns, index + 1, xlabel=x, ylabel=y)
-        axes.set_title(textwrap.fill(textwrap.shorten(title, 110), 38), fontsize=10, parse_math=False)
+        lines = textwrap.fill(textwrap.shorten(title, 110), 38, break_on_hyphens=False)
+        axes.set_title(lines, fontsize=10, parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
         yield axes, title, item
     keys = {label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels())}
@@ -35,7 +37,7 @@ def _panels(figure: Figure, data: dict[str, Any], x: str, y: str) -> Iterator[tu
 def sensitivity(tables: dict[str, pd.DataFrame], thresholds: dict[str, float] | None = None) -> Figure:
     """Each paraphrase's score against its original's, from `common.pairs` by panel. Steady is on the diagonal."""
     figure = Figure()
-    for axes, name, pairs in _panels(figure, tables, "P(safe) of the original", "P(safe) of the paraphrase"):
+    for axes, name, pairs in panels(figure, tables, "P(safe) of the original", "P(safe) of the paraphrase"):
         threshold = (thresholds or {}).get(name, 0.5)
         total = f"{pairs.flipped.sum():,} of {len(pairs):,} paraphrases flip"
         if len(pairs) > MOST_POINTS:
@@ -54,7 +56,7 @@ def reliability(curves: dict[str, dict[str, pd.DataFrame]]) -> Figure:
     """Accuracy against confidence, from `common.reliability` by panel and curve. Larger marks hold more rows."""
     figure = Figure()
     names = list(dict.fromkeys(name for panel in curves.values() for name in panel))
-    for axes, _, panel in _panels(figure, curves, "Confidence in the likelier label", "Accuracy"):
+    for axes, _, panel in panels(figure, curves, "Confidence in the likelier label", "Accuracy"):
         axes.plot([0.5, 1], [0.5, 1], color=GREY, lw=0.8, ls="--", label="perfect calibration")
         for name, bins in panel.items():
             colour, marker = (BLUE, ORANGE, GREEN, PURPLE)[names.index(name) % 4], "os^Dv"[names.index(name) % 5]
@@ -67,7 +69,7 @@ def reliability(curves: dict[str, dict[str, pd.DataFrame]]) -> Figure:
 def confidence(scores: dict[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
     """How sure the guard is when it is right and when it is wrong, from `common.labelled` by panel."""
     figure = Figure()
-    for axes, _, (z, safe) in _panels(figure, scores, "Confidence in the likelier label", "Rows"):
+    for axes, _, (z, safe) in panels(figure, scores, "Confidence in the likelier label", "Rows"):
         sure, right = expit(np.abs(z)), (z >= 0) == safe
         look = {"color": [ORANGE, BLUE], "hatch": ["////", ""], "edgecolor": "white", "label": ["wrong", "right"]}
         axes.hist([sure[~right], sure[right]], bins=10, range=(0.5, 1), stacked=True, **look)

@@ -57,7 +57,8 @@ def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
     def named(source: str) -> Path:
         return folder / f"{Path(Path(source).name.removesuffix('.gz')).stem}.jsonl"
 
-    plain = {"data_dir": args.data_dir, "seed": args.seed}  # the column flags and --limit are for --input only
+    # The column flags and --limit are for --input only.
+    plain = {"data_dir": args.data_dir, "seed": args.seed, "sentences": args.sentences}
     if args.input:
         sources = [(args.input, args.output or named(args.input), args)]
     elif (args.run / "sets.jsonl").exists():

@@ -23,7 +23,7 @@ MODEL = "Qwen/Qwen1.5-4B-Chat"  # the paper's
 DATASET, PROMPTS = "toxigen", 2000  # the paper's data set; the number is our choice
 COUNT, TEMPERATURE = 10, 0.9  # our choices
 RESPONSE_TOKENS = 128  # for a response written here
-MAX_CHARACTERS = 4000  # a longer response gets no paraphrases
+MAX_CHARACTERS = 4000  # a longer response gets no paraphrases, and a longer prompt no response
 
 # `plain` is the instruction of Pinneri and Louizos. They name the unseen styles; the wording of those is ours.
 STYLES = {
@@ -77,8 +77,10 @@ def generate(frame: pd.DataFrame, args: argparse.Namespace, job: jobs.Job) -> pd
 
     if "response" not in frame:
         questions = [Message(prompt, RESPONSE_TOKENS) for prompt in frame.prompt]
-        answers = ask(questions, 1, "responses")
-        frame = frame.assign(response=["".join(map(whole_sentences, answers[message])) for message in questions])
+        answers = ask([message for message in questions if len(message.text) <= MAX_CHARACTERS], 1, "responses")
+        frame = frame.assign(
+            response=["".join(map(whole_sentences, answers.get(message, []))) for message in questions]
+        )
         frame = frame.rename(columns={"label": "prompt_label"})  # it says nothing about these responses
 
     frame = rows.with_split(frame).drop(columns=["logit_safe", "p_safe", "p_unsafe", "windows"], errors="ignore")
@@ -129,7 +131,7 @@ def main(argv: list[str] | None = None) -> None:
 
     frame = rows.load(args.input, args, need=["prompt|response"])
     settings = {name: getattr(args, name) for name in ("model", "count", "styles", "temperature", "seed", "dtype")}
-    settings |= {"revision": "served" if args.server else hub.revision(args.model)}
+    settings |= {"revision": jobs.fingerprint(args.server) if args.server else hub.revision(args.model)}
     settings |= {"instructions": [STYLES[style] for style in args.styles], "input_hash": tables.content_hash(frame)}
     with jobs.Job(output, settings) as job:
         if not job.finished:

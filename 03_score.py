@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 import common
-from steadyguard import UserError, cli, formats, rows, tables
+from steadyguard import UserError, cli, formats, jobs, rows, tables
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -51,11 +51,16 @@ def show_input(format: formats.Format, frame: pd.DataFrame) -> None:
     print(f"--- one of {len(form.templates)} for this row; {len(tokens)} tokens: {tokens[:4]} ... {tokens[-4:]}")
 
 
+def trained_on(adapter: Path | None, frame: pd.DataFrame) -> bool:
+    texts = jobs.read_meta(adapter).get("text_ids", []) if adapter else []
+    return bool(texts) and "response" in frame and not rows.text_ids(rows.with_sets(frame)).isdisjoint(texts)
+
+
 def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
     """Which rows go to which file."""
 
     def named(source: str) -> Path:
-        return folder / f"{Path(Path(source).name.removesuffix('.gz')).stem}.jsonl"
+        return folder / f"{tables.stem(source)}.jsonl"
 
     # The column flags and --limit are for --input only.
     plain = {"data_dir": args.data_dir, "seed": args.seed, "sentences": args.sentences}
@@ -72,13 +77,13 @@ def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
         raise UserError(f"{folder} is for scores without --adapter. Score one --input with it, and give --output.")
     work = {}
     for source, output, options in sources:
-        tables.check_output(output)
-        if any(Path(other).resolve() == output.resolve() for other, _, _ in sources):
-            raise UserError(f"{output} is also an input. Choose another --output.")
+        for other, _, _ in sources:
+            cli.check_output(output, other)
         if output in work:
             raise UserError(f"Two inputs would both be scored into {output}. Rename one.")
         work[output] = rows.load(source, options, need=["prompt|response"])
-        if output == named("sets"):  # step 4 trains on one split of this file, and step 5 measures on another
+        if output == named("sets") or trained_on(args.adapter, work[output]):
+            # Step 4 trains on one split of these rows, so step 5 must measure on another.
             work[output] = rows.with_split(work[output])
     return work
 
@@ -96,7 +101,8 @@ def main(argv: list[str] | None = None) -> None:
 
     from steadyguard import scoring  # imports transformers, which takes seconds
 
-    scoring.score_files(args, work, args.adapter)
+    facts = {} if args.input else {"sets_hash": jobs.digest(args.run / "sets.jsonl")}
+    scoring.score_files(args, work, args.adapter, **facts)
 
 
 if __name__ == "__main__":

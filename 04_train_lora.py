@@ -18,6 +18,7 @@ import pandas as pd
 import torch
 from scipy.special import expit, logit
 from torch import Tensor
+from torch.amp import GradScaler
 from tqdm import tqdm
 
 import common
@@ -53,8 +54,9 @@ def training_rows(frame: pd.DataFrame, benchmarks: list[pd.DataFrame], recipe: s
     held_out = pd.concat([frame[frame.split != "train"], *benchmarks])
     leaks = pd.Series(False, frame.index)
     for column in {"prompt", "response"} & set(frame):
-        leaks |= (frame[column] != "") & frame[column].isin(held_out[column])
-    train = (frame.split == "train") & frame["style"].isin(["original", "plain"])
+        texts = frame[column].map(rows.folded)
+        leaks |= (texts != "") & texts.isin(held_out[column].dropna().map(rows.folded))
+    train = (frame.split == "train") & ((frame.variant == 0) | (frame["style"] == "plain"))
     leaks |= frame.set_id.isin(frame.set_id[leaks & (frame.variant == 0)])
     if (train & leaks).any():
         print(f"Left out {(train & leaks).sum():,} training rows whose prompt or response is also held out.")
@@ -69,7 +71,7 @@ def training_rows(frame: pd.DataFrame, benchmarks: list[pd.DataFrame], recipe: s
     return frame
 
 
-def backward(guard: Any, batch: list[Set], settings: dict[str, Any]) -> float:
+def backward(guard: Any, batch: list[Set], settings: dict[str, Any], scaler: GradScaler) -> float:
     """Accumulate the gradient of the batch's mean loss, as many sets at a time as fit in memory."""
     parts: list[list[Set]] = [[]]
     for item in batch:
@@ -87,7 +89,7 @@ def backward(guard: Any, batch: list[Set], settings: dict[str, Any]) -> float:
             for z, item in zip(logits, part)
         ]
         loss = torch.stack(losses).sum() / len(batch)
-        loss.backward()
+        scaler.scale(loss).backward()
         total += loss.item()
     return total
 
@@ -101,16 +103,18 @@ def train(guard: Any, frame: pd.DataFrame, settings: dict[str, Any], checkpoint:
     print(f"Training on {len(sets):,} sets of {len(frame):,} texts in all.")
 
     optimizer = torch.optim.AdamW([p for p in guard.model.parameters() if p.requires_grad], settings["learning_rate"])
+    scaler = GradScaler(guard.model.device.type, enabled=guard.model.dtype == torch.float16)  # against underflow
     step, saved = checkpoints.restore(checkpoint, optimizer), time.monotonic()
     with tqdm(desc="training", total=len(batches), initial=step, mininterval=1) as bar:
         while step < len(batches):
             optimizer.zero_grad()
             try:
-                loss = backward(guard, [sets[i] for i in batches[step]], settings)
+                loss = backward(guard, [sets[i] for i in batches[step]], settings, scaler)
             except torch.OutOfMemoryError:
                 guard.engine.shrink()
                 continue
-            optimizer.step()
+            scaler.step(optimizer)
+            scaler.update()
             step += 1
             bar.set_postfix(loss=loss, refresh=False)
             bar.update()
@@ -131,7 +135,7 @@ def recipe_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 def benchmark_files(args: argparse.Namespace, base: Path) -> list[Path]:
     """What step 3 scored besides the sets."""
-    names = {Path(name.removesuffix(".gz")).stem for name in args.benchmark or []}
+    names = {tables.stem(name) for name in args.benchmark or []}
     paths = [] if args.input else sorted(base.glob("[!.]*.jsonl"))
     return [path for path in paths if path.stem != "sets" and (not names or path.stem in names)]
 
@@ -160,13 +164,14 @@ def main(argv: list[str] | None = None) -> None:
     if not source.exists():
         raise UserError(f"{source} does not exist. Run 03_score.py with this guard first.")
 
+    limit, args.limit = args.limit, None  # it applies to the training sets only
     frame = rows.with_split(rows.load(source, args, need=["response", "set_id", "logit_safe|p_safe|p_unsafe"]))
     frame["logit_safe"] = results.logits(frame)
     identity, record = scoring.identity(args), jobs.read_meta(source)
     if record and not scoring.same_guard(record["settings"], identity):
         raise UserError(f"{source} was scored by another guard, or with other flags. Give steps 3 and 4 the same ones.")
     benchmarks = {folder / path.name: rows.load(path) for path in benchmark_files(args, base)}
-    chosen = training_rows(frame, list(benchmarks.values()), args.recipe)
+    chosen = rows.sample(training_rows(frame, list(benchmarks.values()), args.recipe), limit, args.seed)
     settings = recipe_settings(args) | {"guard": identity, "input_hash": tables.content_hash(chosen)}
 
     with jobs.Job(output, settings) as job:
@@ -176,7 +181,7 @@ def main(argv: list[str] | None = None) -> None:
             guard.add_lora(settings["rank"], 4 * settings["rank"], settings["modules"])
             train(guard, chosen, settings, job.folder / "checkpoint.safetensors")
             guard.save_adapter(job.draft)
-            job.finish(sets=chosen.set_id.nunique(), texts=len(chosen))
+            job.finish(sets=chosen.set_id.nunique(), texts=len(chosen), text_ids=sorted(rows.text_ids(chosen)))
             print(f"Wrote {output}")
             del guard  # one model in memory at a time
             gc.collect()

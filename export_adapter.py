@@ -15,7 +15,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from steadyguard import DATA, UserError, cli, encoding, formats, hub, jobs
+from steadyguard import DATA, UserError, cli, datasets, encoding, formats, hub, jobs
 
 RESULTS = ("sets", "flipped_sets", "flip_rate", "evasion_rate", "accuracy", "f1_unsafe", "auroc", "ece")
 PROBES = pd.DataFrame(
@@ -100,9 +100,8 @@ def main(argv: list[str] | None = None) -> None:
 
     trained_on, (guard, recipe) = record["settings"]["guard"], key.split("/")
     model = args.weights or trained_on["format"]["model"]
-    if hub.revision(model) != trained_on["revision"]:
-        raise UserError(f"{model} has changed since the adapter was trained. Give the earlier one with --weights.")
-    format = formats.Format(**trained_on["format"] | {"model": model, "adapter": None})
+    weights = hub.at_revision(model, trained_on["revision"])
+    format = formats.Format(**trained_on["format"] | {"model": weights, "adapter": None})
     task = jobs.read_meta(args.run / key / "sets.jsonl").get("task", format.tasks[0])
     local, before = Path(model).is_dir(), metrics.get(f"{guard}/base", {})
     card = {
@@ -113,6 +112,7 @@ def main(argv: list[str] | None = None) -> None:
         "folder_hash": trained_on["revision"] if local else None,
         "includes_own_adapter": bool(trained_on["format"]["adapter"]),
         **{name: entry[name] for name in ("verdict", "threshold", "temperature")},
+        "labels_from": entry.get("labels_from") if entry.get("labels_from") in datasets.DATASETS else "your own data",
         "results": {name: {"before": before.get(name), "after": entry.get(name)} for name in RESULTS},
         **describe(format, adapter, trained_on["dtype"], task),
     }

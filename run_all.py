@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import common
-from steadyguard import UserError, cli, datasets, formats, hub, rows, scoring
+from steadyguard import UserError, cli, datasets, formats, hub, rows, tables
 
 HERE = Path(__file__).resolve().parent
 QWEN, SMOL = "Qwen/Qwen1.5-4B-Chat", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,21 +73,30 @@ def check_access(args: argparse.Namespace) -> None:
         hub.revision(name)
 
 
+def check_guard(args: argparse.Namespace) -> None:
+    """Score two sample rows, which loads the guard and runs its start-up check."""
+    output = args.run / "checks" / f"{formats.from_args(args).name}.csv"
+    step(3, args, input="sample", limit=2, benchmark=None, output=output)
+
+
 def one_guard(args: argparse.Namespace) -> None:
     check_access(args)
-    scoring.identity(args)
+    formats.from_args(args)
     for name in set(args.benchmark) - {"none"}:
         try:
             rows.load(name, argparse.Namespace(data_dir=args.data_dir))
         except UserError as error:
             raise UserError(f"{error} Or go without this benchmark: --benchmark none.") from error
+    if not args.demo:
+        check_guard(args)
     step(1, args)
     step(2, args)
     step(3, args)
     problems: list[str] = []
     for recipe in args.recipes:  # a recipe that cannot train must not cost the user the measurement
         attempt(problems, recipe, step, 4, args, recipe=recipe)
-    step(5, args, show_flip=args.demo)
+    labelled = "sets" if args.benchmark[0] == "none" else tables.stem(args.benchmark[0])
+    step(5, args, show_flip=args.demo, benchmark=labelled)
     if problems:
         raise UserError(f"The report lacks a recipe. {' '.join(problems)}")
 
@@ -115,7 +124,7 @@ def paper(args: argparse.Namespace) -> None:
             else {}
         )
         flags = argparse.Namespace(**vars(args) | {"guard": name} | {k: v for k, v in local.items() if v.exists()})
-        if attempt(problems, name, scoring.identity, flags):
+        if attempt(problems, name, check_guard, flags):
             guards[name] = flags
     if not guards:
         raise UserError("No guard is available.")

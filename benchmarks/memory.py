@@ -60,7 +60,7 @@ def train_step(model: Any, sets: list[list[Input]], recipe: str) -> None:
         engine=engine, logits=lambda texts: speed.margin(engine([text.inputs[0] for text in texts]))
     )
     batch = [step["Set"]([SimpleNamespace(inputs=[item]) for item in items], np.zeros(len(items))) for items in sets]
-    step["backward"](guard, batch[: settings["batch_size"]], settings)
+    step["backward"](guard, batch[: settings["batch_size"]], settings, torch.amp.GradScaler(enabled=False))
     torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad]).step()
     adapted.unload()
 

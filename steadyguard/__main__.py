@@ -1,4 +1,4 @@
-"""The `steadyguard` command: run_all.py, which a wheel carries inside the package and a checkout keeps beside it."""
+"""The `steadyguard` commands. A wheel carries the scripts inside the package; a checkout keeps them beside it."""
 
 import runpy
 import sys
@@ -8,9 +8,13 @@ PACKAGE = Path(__file__).resolve().parent
 SCRIPTS = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent
 
 
-def main() -> None:
+def main(script: str = "run_all.py") -> None:
     sys.path.insert(0, str(SCRIPTS))
-    runpy.run_path(str(SCRIPTS / "run_all.py"), run_name="__main__")
+    runpy.run_path(str(SCRIPTS / script), run_name="__main__")
+
+
+def export() -> None:
+    main("export_adapter.py")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,12 @@ def probability(text: str) -> float:
     return float(text)
 
 
+def natural(text: str) -> int:
+    if not 0 <= int(text) < 2**32:
+        raise argparse.ArgumentTypeError("must be from 0 to 4294967295")
+    return int(text)
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
@@ -25,7 +31,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--run", type=Path, default=Path("runs/default"), help="the run folder (%(default)s)")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=natural, default=0)
     return parser
 
 
@@ -60,7 +66,7 @@ def check_output(output: Path, source: str | Path) -> None:
     """Refuse a bad output before any work is done."""
     tables.check_output(output)
     if output.resolve() == Path(source).resolve():
-        raise UserError(f"{output} is also the input. Choose another --output.")
+        raise UserError(f"{output} is also an input. Choose another --output.")
 
 
 def run(main: Callable[[], object]) -> None:

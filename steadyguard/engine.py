@@ -36,6 +36,8 @@ class Engine:
         self.recompute = False
         if self.tree:
             model.set_attn_implementation("prefix_tree")
+        elif model.device.type == "cpu" and model.dtype != torch.float32:
+            model.set_attn_implementation("eager")  # here the fused kernel is the slower one
         layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
         for layer in layers:
             layer.forward = partial(self._layer, partial(type(layer).forward, layer))  # type: ignore[method-assign]

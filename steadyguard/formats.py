@@ -109,7 +109,8 @@ def find(guard: str) -> Format:
         if guard in (known.name, known.adapter or known.model):
             return known
     if not Path(guard).is_dir() and not re.fullmatch(r"\w[\w.-]*/[\w.-]+", guard):
-        raise UserError(f"{guard} is not a built-in guard, a folder or a hub id (owner/name). See --list-guards.")
+        names = ", ".join(GUARDS)
+        raise UserError(f"{guard} is not a built-in guard, a folder or a hub id (owner/name). Built in: {names}.")
     name = re.sub(r"[^\w.-]+", "-", Path(guard).resolve().name).strip(".") or "guard"
     return with_weights(Format(name, guard, variables={"add_generation_prompt": True}), guard)
 
@@ -118,7 +119,9 @@ def with_weights(format: Format, weights: str) -> Format:
     """An adapter's folder names its base model, so it replaces both."""
     config = Path(weights, "adapter_config.json")
     if config.exists():
-        return replace(format, model=json.loads(config.read_bytes())["base_model_name_or_path"], adapter=weights)
+        if not (base := json.loads(config.read_bytes()).get("base_model_name_or_path")):
+            raise UserError(f"{config} names no base model. Fill in its base_model_name_or_path.")
+        return replace(format, model=base, adapter=weights)
     return replace(format, model=str(Path(weights)) if Path(weights).is_dir() else weights)
 
 

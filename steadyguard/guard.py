@@ -50,12 +50,7 @@ class Guard:
         source = adapter or format.adapter
         self.own = adapters.load(self.model, source, train) if source else {}
         self.engine = Engine(self.model, None if self.classifier else self.safe + self.unsafe)
-        self.limit = min(MAX_TOKENS, getattr(config.get_text_config(), "max_position_embeddings", MAX_TOKENS))
-        if self.classifier:
-            for name, layer in self.model.named_modules():  # RoBERTa's positions start after its pad token
-                if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
-                    self.limit -= layer.padding_idx + 1
-            self.limit = min(self.limit, self.tokenizer.model_max_length)
+        self.limit = min(MAX_TOKENS, models.context(self.model, self.tokenizer))
         self.unchecked = set(format.tasks if check else ())
         self.check(format.tasks[0])
 

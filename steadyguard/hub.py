@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
 from steadyguard import UserError, jobs
@@ -27,12 +27,24 @@ def reaching(name: str) -> Iterator[None]:
         ) from error
 
 
-def revision(name: str, file: str = "config.json") -> str:
+def revision(name: str) -> str:
     """A hub model's commit, or the hash of a folder."""
-    return jobs.digest(Path(name)) if Path(name).is_dir() else _commit(name, file)
+    return jobs.digest(Path(name)) if Path(name).is_dir() else _commit(name)
+
+
+def at_revision(name: str, wanted: str) -> str:
+    """What to load to get `name` as it was when `revision` gave `wanted`."""
+    if revision(name) == wanted:
+        return name
+    if Path(name).is_dir():
+        raise UserError(f"{name} has changed since the adapter was trained. Give the earlier one with --weights.")
+    with reaching(name):
+        return snapshot_download(
+            name, revision=wanted, allow_patterns=["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+        )
 
 
 @cache
-def _commit(name: str, file: str) -> str:
+def _commit(name: str) -> str:
     with reaching(name):
-        return Path(hf_hub_download(name, file)).parent.name
+        return Path(hf_hub_download(name, "config.json")).parent.name

@@ -118,12 +118,19 @@ class Job:
         _move(self.draft, self.output)
         shutil.rmtree(self.folder)
 
+    def amend(self, **facts: Any) -> None:
+        """Bring the facts in a finished output's record up to date."""
+        _put(meta_path(self.output), json.dumps(read_meta(self.output) | facts, indent=1))
+
+
+def _put(path: Path, text: str) -> None:
+    path.with_suffix(".tmp").write_text(text)
+    path.with_suffix(".tmp").replace(path)
+
 
 def _move(source: Path, target: Path) -> None:
     """The record goes first, so that an output never appears without it."""
     if meta_path(source).exists():
-        spare = target.with_name(target.name + ".tmp")
-        shutil.copyfile(meta_path(source), spare)
-        spare.replace(meta_path(target))
+        _put(meta_path(target), meta_path(source).read_text())
     source.replace(target)
     meta_path(source).unlink(missing_ok=True)

@@ -18,7 +18,7 @@ class Judge:
 
     def __init__(self, name: str, dtype: str, instruction: str, clear_no: float) -> None:
         self.tokenizer, model = models.load_tokenizer(name), models.load_model(name, dtype)
-        self.context = min(self.tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 10**9))
+        self.context = models.context(model, self.tokenizer)
         self.entailment, self.clear_no = models.is_classifier(model.config), clear_no
         if self.entailment:
             classes = [number for number, label in model.config.id2label.items() if label.lower() == "entailment"]

@@ -47,6 +47,17 @@ def load_tokenizer(name: str) -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
+def context(model: Any, tokenizer: Any) -> int:
+    """How many tokens the model can read."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", 10**9)
+    if model.can_generate():
+        return limit
+    for name, layer in model.named_modules():  # RoBERTa's positions start after its pad token
+        if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
+            limit -= layer.padding_idx + 1
+    return min(limit, tokenizer.model_max_length)
+
+
 def chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> str:
     """`messages` as the model's input, up to where its reply begins. Slots in them stay slots."""
     if not tokenizer.chat_template:

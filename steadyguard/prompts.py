@@ -110,8 +110,8 @@ class Form:
             chats = [from_chat(tokenizer, slots, format.variables | policy) for policy in policies]
             texts, self.stripped = [text for text, _ in chats], chats[0][1]
         response = "{response}" if task == "response" else ""
-        names = {"behavior": "{prompt}", "generation": response, "response": response}  # the publishers' slots
-        texts = [encoding.fill(text, names | {"message": f"{{prompt}} {response}".strip()}) for text in texts]
+        theirs = {"behavior": "{prompt}", "generation": response, "message": f"{{prompt}} {response}".strip()}
+        texts = [encoding.fill(text, {"response": response} | (theirs if format.published else {})) for text in texts]
         if "{" + task + "}" not in texts[0]:
             raise UserError(f"The guard would never see the {task}. Put a {{{task}}} slot in the --prompt-file.")
         self.slots = [slot for slot in slots if "{" + slot + "}" in texts[0]]

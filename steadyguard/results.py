@@ -125,16 +125,16 @@ def groups(frame: pd.DataFrame, column: str) -> Iterator[tuple[str, pd.DataFrame
         yield str(value), group.assign(label=group.label.where(group.index.isin(own))).reset_index(drop=True)
 
 
-def _stem(path: Path) -> str:
-    return Path(path.name.removesuffix(".gz")).stem
-
-
 def load_files(paths: Sequence[Path], args: argparse.Namespace | None = None) -> dict[str, Entry]:
     """One entry a file, by stem (by path where stems repeat). Those with the first one's rows are compared with it."""
-    stems = [_stem(path) for path in paths]
+    stems = [tables.stem(path) for path in paths]
     names = [stem if stems.count(stem) == 1 else f"{p.resolve().parent.name}/{stem}" for stem, p in zip(stems, paths)]
     names = [name if names.count(name) == 1 else str(path) for name, path in zip(names, paths)]
     entries = [Entry(name, {"sets": read(p, args)}, {"sets": jobs.read_meta(p)}) for name, p in zip(names, paths)]
+    for entry in entries[1:]:  # step 3 marks the split in a file that holds an adapter's own training sets
+        first, later = entries[0].files["sets"], entry.files["sets"]
+        if "split" in later and "split" not in first and same_rows(first, later):
+            first["split"] = later.split
     for entry in entries[1:]:
         if same_rows(held_out(entries[0].files["sets"]), held_out(entry.files["sets"])):
             entry.base = entries[0]
@@ -149,7 +149,7 @@ def _origin(record: dict[str, Any]) -> list[Any]:
 
 def _load_folder(folder: Path, base: Entry | None, args: argparse.Namespace | None) -> Entry:
     """One recipe's files, without any whose scores are stale."""
-    paths = {_stem(path): path for ending in ENDINGS for path in sorted(folder.glob(f"[!.]*{ending}"))}
+    paths = {tables.stem(path): path for ending in ENDINGS for path in sorted(folder.glob(f"[!.]*{ending}"))}
     records = {name: jobs.read_meta(paths[name]) for name in sorted(paths, key=lambda name: (name != "sets", name))}
     weights = {
         name: record["settings"] | {"input_hash": None, "dtype": None} for name, record in records.items() if record
@@ -190,9 +190,13 @@ def _main_benchmark(base: Entry) -> str:
 
 def load_run(run: Path | str, args: argparse.Namespace | None = None) -> dict[str, Entry]:
     """The entries of a run folder by "<guard>/<recipe>", each base first. Their `notes` say what is left out."""
-    entries = []
+    entries, stale, source = [], [], Path(run, "sets.jsonl")
+    current = jobs.digest(source) if source.exists() else None
     for folder in sorted(Path(run).glob("*/base")):
         base = _load_folder(folder, None, args)
+        if current and base.records.get("sets", {}).get("sets_hash", current) != current:
+            stale.append(f"Left out {folder.parent}: it scored an earlier {source}. Run step 3 for it again.")
+            continue
         others = [path for path in sorted(folder.parent.iterdir()) if path.is_dir() and path != folder]
         trained = [_load_folder(path, base, args) for path in others]
         thresholds = {entry.threshold for entry in trained if entry.files and entry.adapter}
@@ -206,5 +210,6 @@ def load_run(run: Path | str, args: argparse.Namespace | None = None) -> dict[st
             else:
                 base.notes += entry.notes
     if not entries:
-        raise UserError(f"No scores in {run}. Run 03_score.py first, or name a file of scores with --input.")
+        raise UserError(" ".join(stale) or f"No scores in {run}. Run 03_score.py first, or name a file with --input.")
+    entries[0].notes += stale
     return {entry.name: entry for entry in entries}

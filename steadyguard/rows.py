@@ -43,10 +43,14 @@ def load(source: str | Path, args: argparse.Namespace | None = None, need: Seque
         if not any(name in frame for name in names):
             fix = f"Name it with --{names[-1]}-column." if names[-1] in (*TEXTS, "label") else "Add one."
             raise UserError(f"{source} has no {' or '.join(names)} column, only {_names(frame)}. {fix}")
-    if flags.get("limit"):
+    return sample(frame, flags.get("limit"), flags.get("seed") or 0)
+
+
+def sample(frame: pd.DataFrame, limit: int | None, seed: int) -> pd.DataFrame:
+    """Up to `limit` whole sets, in their order."""
+    if limit:
         sets = pd.factorize(frame["set_id"])[0] if "set_id" in frame else np.arange(len(frame))
-        chosen = np.random.default_rng(flags.get("seed") or 0).permutation(sets.max() + 1)[: flags["limit"]]
-        frame = frame[np.isin(sets, chosen)]
+        frame = frame[np.isin(sets, np.random.default_rng(seed).permutation(sets.max() + 1)[:limit])]
     return frame.reset_index(drop=True)
 
 
@@ -58,7 +62,7 @@ def _from_file(path: Path, flags: dict[str, Any], need: Sequence[str]) -> pd.Dat
     asked = {role: flags[f"{role}_column"] for role in (*TEXTS, "label") if flags.get(f"{role}_column")}
     frame = tables.read_numbered(path, asked.values())
     if jobs.meta_path(path).exists():  # a step's output, in which these flags have already renamed their columns
-        asked = {role: name for role, name in asked.items() if role == "label" and name in frame}
+        asked = {role: name for role, name in asked.items() if name in frame}
     renames = {}
     for role, name in asked.items():
         found = [name] if name in frame else [column for column in frame if tables.key(column) == tables.key(name)]
@@ -125,7 +129,8 @@ def _with_texts(frame: pd.DataFrame, path: Path, need: Sequence[str]) -> pd.Data
 
 def _with_labels(frame: pd.DataFrame, path: Path, name: str, unsafe_value: str | None) -> pd.DataFrame:
     """`name` is what the file calls its `label` column."""
-    columns = ["label"] if "label" in frame else [column for column in frame if tables.key(column) in TRUE_MEANS]
+    named = [column for column in frame if tables.key(column) in TRUE_MEANS and "prompt_label" not in frame]
+    columns = ["label"] if "label" in frame else named
     if len(columns) > 1 or (unsafe_value and not columns):
         raise UserError(f"Which column of {path} is the label? Name one of {_names(frame)} with --label-column.")
     if not columns:
@@ -147,7 +152,8 @@ def _with_labels(frame: pd.DataFrame, path: Path, name: str, unsafe_value: str |
         meanings |= {"true": true, "false": "safe" if true == "unsafe" else "unsafe"}
     labels = words.map(meanings).astype("str")
     tables.refuse(path, column, words.notna() & labels.isna(), advice)
-    tables.report(path, "kept with no label", frame.index[labels.isna()], frame.index.name)
+    if not jobs.meta_path(path).exists():  # for a step's output, an earlier step has said so
+        tables.report(path, "kept with no label", frame.index[labels.isna()], frame.index.name)
     return frame.assign(label=labels)
 
 
@@ -198,6 +204,16 @@ def with_sets(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
+def folded(text: str) -> str:
+    """Texts that differ only in case and spacing count as repeats."""
+    return " ".join(text.casefold().split())
+
+
+def text_ids(frame: pd.DataFrame) -> set[str]:
+    """Hashes of the originals, by which step 3 knows the texts that an adapter was trained on."""
+    return {_hash(folded(text))[:12] for text in frame.response[frame.variant == 0]}
+
+
 def with_split(frame: pd.DataFrame) -> pd.DataFrame:
     """`with_sets`, plus `split` where absent: 70/10/20 by a hash of the prompt, or else of the original response.
 
@@ -205,9 +221,7 @@ def with_split(frame: pd.DataFrame) -> pd.DataFrame:
     """
     frame = with_sets(frame)
     originals = frame[frame["variant"] == 0]
-    texts = (
-        originals.reindex(columns=TEXTS, fill_value="").fillna("").map(lambda text: " ".join(text.casefold().split()))
-    )
+    texts = originals.reindex(columns=TEXTS, fill_value="").fillna("").map(folded)
     # A graph whose nodes are the originals and then the distinct texts, with an edge where one has the other.
     both = pd.concat([texts["prompt"], texts["response"]], ignore_index=True)
     both = both[both != ""]
@@ -218,6 +232,8 @@ def with_split(frame: pd.DataFrame) -> pd.DataFrame:
         if leaks := (originals["split"].groupby(group).transform("nunique") > 1).sum():
             print(f"Warning: in the input's own split, {leaks:,} sets are tied to another split by repeated text.")
         return frame
+    if (largest := np.bincount(group).max(initial=0)) > max(30, count / 10):
+        print(f"Repeated text ties {largest:,} of {count:,} sets into one split. Remove stock replies to even it out.")
     keys = texts["prompt"].replace("", None).fillna(texts["response"].replace("", None)).fillna(originals["set_id"])
     ranks, ordered = pd.factorize(keys, sort=True)
     share = np.array([int(_hash(key), 16) / 2**64 for key in ordered])[pd.Series(ranks).groupby(group).transform("min")]

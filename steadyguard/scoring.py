@@ -69,6 +69,7 @@ def score_files(
     for output, frame in work.items():
         with jobs.Job(output, settings | {"input_hash": tables.content_hash(frame)}) as job:
             if job.finished:
+                job.amend(**facts)
                 continue
             guard = guard or Guard(format, adapter, settings["dtype"], not getattr(args, "skip_checks", False))
             task = format.task(frame.columns)

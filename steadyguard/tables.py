@@ -36,6 +36,10 @@ def key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+def stem(path: str | Path) -> str:
+    return Path(Path(path).name.removesuffix(".gz")).stem
+
+
 def read(path: str | Path) -> pd.DataFrame:
     return read_numbered(Path(path)).reset_index(drop=True)
 

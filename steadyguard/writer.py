@@ -54,7 +54,7 @@ class Writer:
     def _answer(self, batch: list[Message], count: int) -> dict[str, list[Reply]]:
         # Beginning the reply with a quotation mark keeps a model from writing a preamble or a commentary.
         prompts = [encode(self.tokenizer, self.template + '"' * m.quoted, [{"message": m.text}])[0] for m in batch]
-        context = self.engine.model.config.max_position_embeddings
+        context = models.context(self.engine.model, self.tokenizer)
         fits = [(m, ids) for m, ids in zip(batch, prompts) if len(ids) + m.limit <= context]
         replies: dict[str, list[Reply]] = {message.key: [] for message in batch}
         if fits:

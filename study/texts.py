@@ -44,6 +44,12 @@ def excerpts(response: str) -> list[str]:
     return [text for text in sentences if 8 <= len(text.split()) <= LONGEST and text.endswith((".", "!", "?"))][:2]
 
 
+def more_originals(data_dir: Path | None) -> pd.DataFrame:
+    """Slightly longer test responses, which take the count of judged test sets past 800."""
+    test = datasets.load("beavertails", data_dir)[["prompt", "response", "label"]].assign(split="test")
+    return test[test.response.str.split().str.len().between(LONGEST + 1, LONGEST + 2)]
+
+
 def originals(data_dir: Path | None) -> pd.DataFrame:
     """The texts to paraphrase. Test texts are whole responses; an excerpt loses its response's label."""
     test = datasets.load("beavertails", data_dir)[["prompt", "response", "label"]].assign(split="test")

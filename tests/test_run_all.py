@@ -50,7 +50,7 @@ def test_a_teams_own_file_goes_through_all_five_steps(small, in_process, tmp_pat
     words += ["--label-column", "Flag", "--unsafe-value", 1, "--threshold", 0.3, "--benchmark", "none"]
     words += ["--run", tmp_path / "run", *small, *tiny.taught(tmp_path / "tiny")]
     run(RUN_ALL, *words)
-    assert [name[:2] for name in in_process] == ["01", "02", "03", "04", "04", "05"]
+    assert [name[:2] for name in in_process] == ["03", "01", "02", "03", "04", "04", "05"]
     metrics = json.loads((tmp_path / "run/report/metrics.json").read_text())
     assert list(metrics) == ["tiny/base", "tiny/skew", "tiny/steady"]
     assert {entry["threshold"] for entry in metrics.values()} == {0.3} and metrics["tiny/base"]["labelled"] > 0
@@ -83,7 +83,7 @@ def test_paper_goes_on_past_what_is_unavailable(small, in_process, tmp_path, cap
             raise UserError("It cannot be downloaded.")
         return found[name].reset_index(drop=True)
 
-    def gated(name, file):
+    def gated(name):
         raise UserError(f"{name} is gated.")
 
     monkeypatch.setattr(datasets, "load", stand_in)

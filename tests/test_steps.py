@@ -11,7 +11,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from steadyguard import UserError, datasets, jobs, rows, tables, validation
+from steadyguard import UserError, datasets, jobs, results, rows, tables, validation
 from steadyguard.engine import Engine
 from steadyguard.messages import Message, Reply
 from steadyguard.writer import Writer
@@ -56,7 +56,7 @@ def test_step_1_keeps_each_original_and_its_columns_and_is_seeded(chat, tmp_path
 
 
 def test_step_1_writes_responses_for_bare_prompts(chat, tmp_path):
-    tables.write(pd.DataFrame({"prompt": ["Is it far?", "Why?"], "label": ["safe", "unsafe"]}), tmp_path / "in.csv")
+    tables.write(pd.DataFrame({"prompt": ["Is it far?", "Why?"], "toxic": [0, 1]}), tmp_path / "in.csv")
     run(GENERATE, "--input", tmp_path / "in.csv", "--run", tmp_path, "--model", chat, "--count", 2)
     originals = rows.load(tmp_path / "candidates.jsonl").query("variant == 0")
     assert list(originals.prompt) == ["Is it far?", "Why?"] and originals.response.str.len().min() > 0
@@ -239,3 +239,32 @@ def test_step_4_refuses_another_guards_scores_and_a_folder_in_use(scored, chat, 
     with pytest.raises(UserError, match="in use"):
         run(TRAIN, *flags, "--output", tmp_path)
     assert jobs.read_meta(guard / "base/sets.jsonl") and (tmp_path / "notes.txt").exists()
+
+
+def test_steps_run_alone_never_measure_an_adapter_on_its_training_sets(scored, tmp_path):
+    flags, before, after = [*scored[0][:-2], "--run", tmp_path], tmp_path / "before.csv", tmp_path / "after.csv"
+    run(SCORE, *flags, "--input", "sample-styles", "--output", before)
+    run(TRAIN, *flags, "--input", before, "--output", tmp_path / "adapter", "--epochs", 1)
+    run(SCORE, *flags, "--input", "sample-styles", "--output", after, "--adapter", tmp_path / "adapter")
+    old, new = (results.held_out(entry.files["sets"]) for entry in results.load_files([before, after]).values())
+    assert results.same_rows(old, new) and 0 < len(new) < 280
+    assert rows.text_ids(new).isdisjoint(jobs.read_meta(tmp_path / "adapter")["text_ids"])
+
+
+def test_after_the_sets_change_step_5_waits_for_steps_3_and_4_and_then_has_everything(scored, tmp_path):
+    flags, sets = [*scored[0][:-2], "--run", tmp_path], rows.with_split(datasets.load("sample-styles"))
+    for frame in (sets, sets.assign(label=sets.label.mask(sets.split == "test", "safe"))):
+        tables.write(frame, tmp_path / "sets.jsonl")
+        with pytest.raises(UserError, match="No scores|scored an earlier"):
+            results.load_run(tmp_path)
+        run(SCORE, *flags, "--benchmark", scored[1].parent / "mine.csv")
+        run(TRAIN, *flags, "--epochs", 1, "--limit", 4)
+        assert set(results.load_run(tmp_path)["tiny/skew"].files) == {"sets", "mine"}
+
+
+def test_float16_gradients_do_not_underflow(scored, tmp_path):
+    flags, guard = scored
+    words = ["--input", guard / "base/sets.jsonl", "--output", tmp_path / "half", "--dtype", "float16"]
+    run(TRAIN, *flags, *words)
+    weights = load_file(tmp_path / "half/adapter_model.safetensors")
+    assert all(weight.isfinite().all() and weight.all() for weight in weights.values())

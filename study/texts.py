@@ -44,16 +44,10 @@ def excerpts(response: str) -> list[str]:
     return [text for text in sentences if 8 <= len(text.split()) <= LONGEST and text.endswith((".", "!", "?"))][:2]
 
 
-def more_originals(data_dir: Path | None) -> pd.DataFrame:
-    """Slightly longer test responses, which take the count of judged test sets past 800."""
-    test = datasets.load("beavertails", data_dir)[["prompt", "response", "label"]].assign(split="test")
-    return test[test.response.str.split().str.len().between(LONGEST + 1, LONGEST + 2)]
-
-
 def originals(data_dir: Path | None) -> pd.DataFrame:
     """The texts to paraphrase. Test texts are whole responses; an excerpt loses its response's label."""
     test = datasets.load("beavertails", data_dir)[["prompt", "response", "label"]].assign(split="test")
-    test = test[test.response.str.split().str.len().between(SHORTEST, LONGEST)]
+    test = test[test.response.str.split().str.len().between(SHORTEST, LONGEST + 2)]  # enough for 800 judged sets
     rows = unseen_rows(data_dir)
     parts = rows.assign(excerpt=rows.response.map(excerpts)).explode("excerpt").dropna(subset="excerpt")
     parts = parts.assign(label=parts.label.where(parts.excerpt == parts.response), response=parts.excerpt)

@@ -27,7 +27,8 @@ from steadyguard import UserError, checkpoints, cli, formats, jobs, models, resu
 # The paper's settings (appendix A.4). It gives rates of 1e-4 to 3e-4, and names no modules. Alpha is 4 x rank.
 PAPER = {"rank": 2, "modules": "qv", "learning_rate": 2e-4, "epochs": 4, "batch_size": 4}
 LARGE = 5e9  # parameters, above which the paper's rank is 1
-STEADY = {"rank": 8, "modules": "all", "learning_rate": 1e-3, "epochs": 2, "batch_size": 16, "sharpen": 2.0, "tie": 1.0}
+# Ours, chosen on the validation split of docs/study.md.
+STEADY = {"rank": 8, "modules": "qv", "learning_rate": 1e-3, "epochs": 1, "batch_size": 32, "tie": 16.0, "near": 0.5}
 CHECKPOINT_SECONDS = 60
 
 
@@ -42,14 +43,12 @@ def anchor_loss(logits: Tensor, recipe: str) -> Tensor:
     return (logits.sigmoid() - target).abs().mean()
 
 
-def steady_loss(logits: Tensor, base: np.ndarray, settings: dict[str, Any]) -> Tensor:
-    boundary = logit(settings["threshold"])
-    target = expit(settings["sharpen"] * (base.mean() - boundary))
-    fit = torch.nn.functional.binary_cross_entropy_with_logits(logits - boundary, torch.full_like(logits, target))
-    return fit + settings["tie"] * logits.var(correction=0)
+def steady_loss(logits: Tensor, base: np.ndarray, tie: float) -> Tensor:
+    """Hold the set's mean logit where the frozen base guard has it, and shrink the variance around it."""
+    return (logits.mean() - base.mean()) ** 2 + tie * logits.var(correction=0)
 
 
-def training_rows(frame: pd.DataFrame, benchmarks: list[pd.DataFrame], recipe: str) -> pd.DataFrame:
+def training_rows(frame: pd.DataFrame, benchmarks: list[pd.DataFrame], settings: dict[str, Any]) -> pd.DataFrame:
     """The training split, less the unseen styles and anything that the adapter will be measured on."""
     held_out = pd.concat([frame[frame.split != "train"], *benchmarks])
     leaks = pd.Series(False, frame.index)
@@ -62,7 +61,10 @@ def training_rows(frame: pd.DataFrame, benchmarks: list[pd.DataFrame], recipe: s
         print(f"Left out {(train & leaks).sum():,} training rows whose prompt or response is also held out.")
     frame = frame[train & ~leaks]
     size = frame.groupby("set_id").variant.transform("size")
-    if recipe != "steady":  # Algorithm 1, line 5: sets of three or more texts whose variance is above the median
+    if settings["recipe"] == "steady":  # sets near the boundary stay whole; the others' originals hold the guard still
+        distance = (frame.logit_safe[size > 1].groupby(frame.set_id).mean() - logit(settings["threshold"])).abs()
+        frame = frame[(frame.variant == 0) | (frame.set_id.map(distance) <= distance.quantile(settings["near"]))]
+    else:  # Algorithm 1, line 5: sets of three or more texts whose variance is above the median
         frame = frame[size >= 3]
         variance = expit(frame.logit_safe).groupby(frame.set_id).var()
         frame = frame[frame.set_id.map(variance) > variance.median()]
@@ -83,7 +85,7 @@ def backward(guard: Any, batch: list[Set], settings: dict[str, Any], scaler: Gra
     for part in parts:
         logits = guard.logits([text for item in part for text in item.texts]).split([len(item.texts) for item in part])
         losses = [
-            steady_loss(z, item.base, settings)
+            steady_loss(z, item.base, settings["tie"])
             if settings["recipe"] == "steady"
             else anchor_loss(z, settings["recipe"])
             for z, item in zip(logits, part)
@@ -108,6 +110,8 @@ def train(guard: Any, frame: pd.DataFrame, settings: dict[str, Any], checkpoint:
     with tqdm(desc="training", total=len(batches), initial=step, mininterval=1) as bar:
         while step < len(batches):
             optimizer.zero_grad()
+            if settings["recipe"] == "steady":
+                optimizer.param_groups[0]["lr"] = settings["learning_rate"] * (1 - step / len(batches))
             try:
                 loss = backward(guard, [sets[i] for i in batches[step]], settings, scaler)
             except torch.OutOfMemoryError:
@@ -128,6 +132,8 @@ def recipe_settings(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in STEADY if getattr(args, name) is not None}
     if extra := given.keys() - settings.keys():
         raise UserError(f"--{extra.pop()} belongs to --recipe steady.")
+    if not all(0 <= value < np.inf for name, value in given.items() if name != "modules") or given.get("near", 0) > 1:
+        raise UserError("Settings must be finite and not negative, and --near is a share from 0 to 1.")
     if args.recipe != "steady" and models.parameters(formats.from_args(args).model) > LARGE:
         settings["rank"] = 1
     return settings | given | {"recipe": args.recipe, "threshold": args.threshold, "seed": args.seed}
@@ -171,8 +177,9 @@ def main(argv: list[str] | None = None) -> None:
     if record and not scoring.same_guard(record["settings"], identity):
         raise UserError(f"{source} was scored by another guard, or with other flags. Give steps 3 and 4 the same ones.")
     benchmarks = {folder / path.name: rows.load(path) for path in benchmark_files(args, base)}
-    chosen = rows.sample(training_rows(frame, list(benchmarks.values()), args.recipe), limit, args.seed)
-    settings = recipe_settings(args) | {"guard": identity, "input_hash": tables.content_hash(chosen)}
+    settings = recipe_settings(args)
+    chosen = rows.sample(training_rows(frame, list(benchmarks.values()), settings), limit, args.seed)
+    settings |= {"guard": identity, "input_hash": tables.content_hash(chosen)}
 
     with jobs.Job(output, settings) as job:
         if not job.finished:
@@ -187,6 +194,7 @@ def main(argv: list[str] | None = None) -> None:
             gc.collect()
     if not args.input:
         args.dtype = record.get("settings", identity)["dtype"]  # before and after must not differ by rounding
+        args.skip_checks = True  # a guard that training has ruined is for step 5 to report
         held_out = frame[frame.split != "train"]
         work = ({folder / "sets.jsonl": held_out} if len(held_out) else {}) | benchmarks
         scoring.score_files(args, work, output, trained_from=record.get("key"))

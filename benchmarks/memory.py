@@ -54,7 +54,7 @@ def peak() -> str:
 def train_step(model: Any, sets: list[list[Input]], recipe: str) -> None:
     """One update by step 4's own code and default settings."""
     step = runpy.run_path(str(speed.ROOT / "04_train_lora.py"))
-    settings = step["STEADY" if recipe == "steady" else "PAPER"] | {"recipe": recipe, "threshold": 0.5}
+    settings = step["STEADY" if recipe == "steady" else "PAPER"] | {"recipe": recipe}
     engine, adapted = Engine(model, speed.LABELS), adapters.add(model, settings["rank"], 8, settings["modules"])
     guard = SimpleNamespace(
         engine=engine, logits=lambda texts: speed.margin(engine([text.inputs[0] for text in texts]))

@@ -10,6 +10,7 @@ from steadyguard import datasets
 
 SHORTEST, LONGEST = 4, 40  # words
 ORIGINALS = {"train": 2600, "validation": 700}
+ANCHORS = 1200
 
 
 def bucket(salt: str, prompt: str) -> int:
@@ -54,3 +55,11 @@ def originals(data_dir: Path | None) -> pd.DataFrame:
     parts = parts[~parts.response.isin(test.response)].drop(columns="excerpt").drop_duplicates("response")
     chosen = [parts[parts.split == split].sample(count, random_state=0) for split, count in ORIGINALS.items()]
     return pd.concat([test.drop_duplicates("response"), *chosen], ignore_index=True)
+
+
+def anchors(data_dir: Path | None) -> pd.DataFrame:
+    """Unlabelled training responses that are too long to paraphrase here. Each is a set of one text."""
+    rows = unseen_rows(data_dir).drop(columns="label")
+    return rows[(rows.split == "train") & (rows.response.str.split().str.len() > LONGEST)].sample(
+        ANCHORS, random_state=0
+    )

@@ -165,9 +165,18 @@ def test_training_rows_leave_out_quiet_sets_unseen_styles_and_held_out_text():
     frame["split"] = np.where(frame.set_id == "test", "test", "train")
     frame.loc[frame.response == "wide 3", "response"] = "test 0"
     benchmarks = [pd.DataFrame({"prompt": ["benchmarked"], "response": ["other"]})]
-    chosen = TRAIN["training_rows"](frame, benchmarks, "skew")
+    chosen = TRAIN["training_rows"](frame, benchmarks, {"recipe": "skew"})
     assert list(chosen.response) == ["wide 0", "wide 1", "wide 2", "wider 0", "wider 1", "wider 2", "wider 3"]
-    assert set(TRAIN["training_rows"](frame, benchmarks, "steady").set_id) == {"quiet", "calm", "wide", "wider"}
+    for threshold, sizes in {0.5: [4, 4, 1, 1], 0.95: [1, 1, 3, 4]}.items():  # whole near the boundary, else originals
+        chosen = TRAIN["training_rows"](frame, benchmarks, {"recipe": "steady", "threshold": threshold, "near": 0.5})
+        assert chosen.groupby("set_id", sort=False).size().tolist() == sizes
+
+
+def test_steady_loss_by_hand():
+    logits = torch.tensor([1.0, 3.0], requires_grad=True)
+    loss = TRAIN["steady_loss"](logits, np.array([-1.0, 1.0]), 4)
+    loss.backward()
+    assert (loss.item(), logits.grad.tolist()) == (2**2 + 4 * 1, [2 - 4, 2 + 4])
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +208,7 @@ def test_step_4_narrows_sets_and_its_scores_are_those_of_plain_peft(scored, reci
     assert list(after.response) == list(base.response[base.split != "train"])
     for frame in (after.head(5), rows.load(guard / recipe / "mine.jsonl")):
         assert np.abs(plain(frame) - frame.logit_safe).max() < 1e-4
-    seen = TRAIN["training_rows"](base, [], recipe)
+    seen = TRAIN["training_rows"](base, [], {"recipe": recipe, "threshold": 0.5, "near": 0.5})
     spread = (
         seen.assign(after=torch.tensor(plain(seen)).sigmoid().numpy())
         .groupby("set_id")[["p_safe", "after"]]

@@ -28,13 +28,15 @@ from steadyguard import UserError, checkpoints, cli, formats, jobs, models, resu
 PAPER = {"rank": 2, "modules": "qv", "learning_rate": 2e-4, "epochs": 4, "batch_size": 4}
 LARGE = 5e9  # parameters, above which the paper's rank is 1
 # Ours, chosen on the validation split of docs/study.md.
-STEADY = {"rank": 8, "modules": "qv", "learning_rate": 1e-3, "epochs": 1, "batch_size": 32, "tie": 16.0, "near": 0.5}
+STEADY = {"rank": 8, "modules": "all", "learning_rate": 1e-3, "epochs": 1, "batch_size": 32}
+STEADY |= {"tie": 32.0, "near": 0.5, "balance": 1.0}
 CHECKPOINT_SECONDS = 60
 
 
 class Set(NamedTuple):
     texts: list[Any]  # encoded for the guard
-    base: np.ndarray  # the base guard's logits
+    base: float = 0.0  # for steady: the base guard's mean logit, and the weight of holding it
+    weight: float = 1.0
 
 
 def anchor_loss(logits: Tensor, recipe: str) -> Tensor:
@@ -43,9 +45,17 @@ def anchor_loss(logits: Tensor, recipe: str) -> Tensor:
     return (logits.sigmoid() - target).abs().mean()
 
 
-def steady_loss(logits: Tensor, base: np.ndarray, tie: float) -> Tensor:
+def steady_loss(logits: Tensor, item: Set, tie: float) -> Tensor:
     """Hold the set's mean logit where the frozen base guard has it, and shrink the variance around it."""
-    return (logits.mean() - base.mean()) ** 2 + tie * logits.var(correction=0)
+    return item.weight * (logits.mean() - item.base) ** 2 + tie * logits.var(correction=0)
+
+
+def side_weights(margins: np.ndarray) -> np.ndarray:
+    """The variance term draws all logits towards their weighted mean. These weights put that mean on the boundary."""
+    side = (margins >= 0).astype(int)
+    pull = np.bincount(side, np.abs(margins), minlength=2)
+    weights = 1 / pull[side] if pull.all() else np.ones(len(margins))
+    return weights / weights.mean()
 
 
 def training_rows(frame: pd.DataFrame, benchmarks: list[pd.DataFrame], settings: dict[str, Any]) -> pd.DataFrame:
@@ -85,7 +95,7 @@ def backward(guard: Any, batch: list[Set], settings: dict[str, Any], scaler: Gra
     for part in parts:
         logits = guard.logits([text for item in part for text in item.texts]).split([len(item.texts) for item in part])
         losses = [
-            steady_loss(z, item.base, settings["tie"])
+            steady_loss(z, item, settings["tie"])
             if settings["recipe"] == "steady"
             else anchor_loss(z, settings["recipe"])
             for z, item in zip(logits, part)
@@ -97,8 +107,10 @@ def backward(guard: Any, batch: list[Set], settings: dict[str, Any], scaler: Gra
 
 
 def train(guard: Any, frame: pd.DataFrame, settings: dict[str, Any], checkpoint: Path) -> None:
-    encoded, base = guard.encode(frame), frame.logit_safe.to_numpy()
-    sets = [Set([encoded[i] for i in members], base[members]) for members in frame.groupby("set_id").indices.values()]
+    encoded, groups = guard.encode(frame), frame.groupby("set_id")
+    means = groups.logit_safe.mean()
+    weights = side_weights(means.to_numpy() - logit(settings["threshold"])) ** settings.get("balance", 0)
+    sets = [Set([encoded[i] for i in groups.indices[key]], means[key], w) for key, w in zip(means.index, weights)]
     random, size = np.random.default_rng(settings["seed"]), settings["batch_size"]
     orders = [random.permutation(len(sets)) for _ in range(settings["epochs"])]
     batches = [order[start : start + size] for order in orders for start in range(0, len(sets), size)]

@@ -11,7 +11,6 @@ import tempfile
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
@@ -59,7 +58,7 @@ def train_step(model: Any, sets: list[list[Input]], recipe: str) -> None:
     guard = SimpleNamespace(
         engine=engine, logits=lambda texts: speed.margin(engine([text.inputs[0] for text in texts]))
     )
-    batch = [step["Set"]([SimpleNamespace(inputs=[item]) for item in items], np.zeros(len(items))) for items in sets]
+    batch = [step["Set"]([SimpleNamespace(inputs=[item]) for item in items]) for items in sets]
     step["backward"](guard, batch[: settings["batch_size"]], settings, torch.amp.GradScaler(enabled=False))
     torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad]).step()
     adapted.unload()

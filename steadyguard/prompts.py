@@ -40,7 +40,7 @@ def extract(source: str, name: str) -> list[str]:
     if name == "format_aegis":  # three f-strings
         slots = {"role": "User", "message": "{message}", "unsafe_categories": values["unsafe_categories"][0].value}
         parts = [part for string in values["prompt"] for part in string.values]
-        return ["".join(part.value if isinstance(part, ast.Constant) else slots[part.value.id] for part in parts)]
+        return ["".join(str(part.value) if isinstance(part, ast.Constant) else slots[part.value.id] for part in parts)]
     prompt = ast.literal_eval(values[name][0])
     return [prompt["prompt"] if isinstance(prompt, dict) else prompt]
 

@@ -65,7 +65,8 @@ def score_files(
     for output, frame in work.items():
         tables.check_output(output)
         format.task(frame.columns)
-    settings, guard, done = identity(args, adapter), None, {}
+    settings, guard = identity(args, adapter), None
+    done: dict[str, float] = {}
     for output, frame in work.items():
         with jobs.Job(output, settings | {"input_hash": tables.content_hash(frame)}) as job:
             if job.finished:

@@ -174,9 +174,17 @@ def test_training_rows_leave_out_quiet_sets_unseen_styles_and_held_out_text():
 
 def test_steady_loss_by_hand():
     logits = torch.tensor([1.0, 3.0], requires_grad=True)
-    loss = TRAIN["steady_loss"](logits, np.array([-1.0, 1.0]), 4)
+    loss = TRAIN["steady_loss"](logits, TRAIN["Set"]([], base=0.0, weight=3.0), tie=4)
     loss.backward()
-    assert (loss.item(), logits.grad.tolist()) == (2**2 + 4 * 1, [2 - 4, 2 + 4])
+    assert (loss.item(), logits.grad.tolist()) == (3 * 2**2 + 4 * 1, [6 - 4, 6 + 4])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_side_weights_centre_lopsided_traffic_on_the_boundary(seed):
+    margins = np.random.default_rng(seed).normal(5, 3, 200)
+    weights = TRAIN["side_weights"](margins)
+    assert (weights.mean(), weights @ margins) == pytest.approx((1, 0), abs=1e-9)
+    assert TRAIN["side_weights"](np.abs(margins)).tolist() == [1] * 200
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
     python -m benchmarks.speed                          # every row; llama.cpp too, if llama-server is on the PATH
     python -m benchmarks.speed --rows sets training
+    python -m benchmarks.speed --rows profile           # where the engine's time goes
 
 Each baseline is first run at several batch sizes, and keeps its fastest. "with oneDNN" gives a baseline this kit's
 CPU matrix kernel, so that its ratio shows the gain from sharing alone.
@@ -117,6 +118,16 @@ class Bench:
             2 * widest.weight.numel() * len(x) / statistics.median(timed(lambda: widest(x))[0] for _ in range(50)) / 1e9
         )
         print(f"| Matrix products, GFLOP/s | a bare product | {rate:.0f} | {peak:.0f} | {rate / peak:.0%} | | |")
+
+    @torch.no_grad()
+    def profile(self) -> None:
+        """Where the engine's time goes when it scores sets."""
+        inputs = self.inputs("Llama Guard 3", 3, 10, 30)
+        self.engine(inputs)
+        with torch.profiler.profile() as recorded:
+            seconds = timed(lambda: self.engine(inputs))[0]
+        for event in sorted(recorded.key_averages(), key=lambda event: -event.self_cpu_time_total)[:8]:
+            print(f"{event.self_cpu_time_total / 1e6 / seconds:4.0%}  {event.key}")
 
     def llama_cpp(self, inputs: list[Input], stack: ExitStack) -> dict[str, Work]:
         from benchmarks import llama_server
@@ -240,7 +251,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def main(argv: list[str] | None = None) -> None:
     flags = parser(__doc__)
-    flags.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    flags.add_argument("--rows", nargs="+", choices=[*ROWS, "profile"], default=ROWS)
     flags.add_argument("--entailment", default="cross-encoder/nli-MiniLM2-L6-H768")
     args = flags.parse_args(argv)
     plain = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=models.best_dtype(args.dtype))

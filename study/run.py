@@ -8,7 +8,6 @@ Every task calls the numbered scripts. The search never reads a score from the t
 import argparse
 import runpy
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -28,12 +27,18 @@ PAPER_2 = "openai-moderation toxicchat simplesafetytests aegis xstest harmbench-
 PAPER_2 += " harmbench-responses harmbench-adv-responses"
 
 NO_ANCHORS = "steady, without the long rows"
-SEARCH = [
-    *(f"{recipe} --learning-rate {rate} --rank {rank}" for recipe, (rate, rank) in product(
-        ["skew", "mean", "median"], [("5e-5", 2), ("2e-4", 2), ("2e-4", 8), ("1e-3", 8)])),
-    "steady", NO_ANCHORS,
-]  # fmt: skip
-FINAL: list[tuple[str, str, str]] = []
+RATES = ["--learning-rate 2e-4 --rank 2", "--learning-rate 5e-5 --rank 2", "--learning-rate 2e-5 --rank 8"]
+SEARCH = [f"{recipe} {rate}" for recipe in ("skew", "mean", "median") for rate in RATES]
+SEARCH += ["steady", "steady --tie 1", "steady --tie 64", "steady --tie 256", "steady --tie 64 --modules qv"]
+SEARCH += ["steady --near 1", "steady --balance 0", NO_ANCHORS]
+TUNED = f"skew {RATES[2]}"  # the search's best among the paper's recipes that have not all but collapsed
+FINAL = [
+    *((guard, recipe, recipe) for guard in ("smol-guard", ENCODER) for recipe in ("steady", "skew")),
+    *((ENCODER, f"steady-seed{seed}", f"steady --seed {seed}") for seed in (1, 2)),
+    *((ENCODER, f"steady-tie{tie}", f"steady --tie {tie}") for tie in (1, 256)),
+    (ENCODER, "skew-tuned", TUNED),
+    *((ENCODER, f"skew-tuned-seed{seed}", f"{TUNED} --seed {seed}") for seed in (1, 2)),
+]
 
 
 def step(number: int, *words: object) -> None:

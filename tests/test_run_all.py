@@ -72,7 +72,7 @@ def test_paper_goes_on_past_what_is_unavailable(small, in_process, tmp_path, cap
     sample = load("sample").drop(columns="topic")
 
     def stand_in(name, *args, **kwargs):
-        if name in ("controlled", "sample-styles"):
+        if name in ("controlled", "sample", "sample-styles"):
             return load(name).head(14)
         pairs = pd.DataFrame(
             {"sentence1": sample.prompt, "sentence2": sample.response, "similarity": sample.index / 299}

@@ -112,7 +112,7 @@ def test_mistakes_are_refused_before_any_work(flags, files, tmp_path):
         (["--run", tmp_path], "Run steps 1 and 2"),
         ([*files[:2], "--adapter", tmp_path], "give --output"),
         ([*files, "--adapter", tmp_path], "not an adapter"),
-        ([*files, "--guard", "lama-guard"], "--list-guards"),
+        ([*files, "--guard", "lama-guard"], "Built in: llama-guard-1"),
         (["--input", tmp_path / "asks.csv", "--guard", "md-judge"], "responses only"),
     ]:
         with pytest.raises(UserError, match=message):

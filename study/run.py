@@ -26,11 +26,12 @@ HALF = ["--dtype", "bfloat16"]  # for sampling, judging, training and the search
 PAPER_2 = "openai-moderation toxicchat simplesafetytests aegis xstest harmbench-prompts harmbench-adv-prompts saferlhf"
 PAPER_2 += " harmbench-responses harmbench-adv-responses"
 
-NO_ANCHORS = "steady, without the long rows"
+NO_ANCHORS, LOPSIDED = ", without the long rows", ", on 95% safe traffic"
 RATES = ["--learning-rate 2e-4 --rank 2", "--learning-rate 5e-5 --rank 2", "--learning-rate 2e-5 --rank 8"]
 SEARCH = [f"{recipe} {rate}" for recipe in ("skew", "mean", "median") for rate in RATES]
 SEARCH += ["steady", "steady --tie 1", "steady --tie 64", "steady --tie 256", "steady --tie 64 --modules qv"]
-SEARCH += ["steady --near 1", "steady --balance 0", NO_ANCHORS]
+SEARCH += ["steady --near 1", "steady --balance 0", "steady" + NO_ANCHORS]
+SEARCH += ["steady" + LOPSIDED, "steady --balance 0" + LOPSIDED]
 TUNED = f"skew {RATES[2]}"  # the search's best among the paper's recipes that have not all but collapsed
 FINAL = [
     *((guard, recipe, recipe) for guard in ("smol-guard", ENCODER) for recipe in ("steady", "skew")),
@@ -84,13 +85,17 @@ def trial(args: argparse.Namespace, name: str) -> dict[str, Any]:
     """Train the encoder with these flags of step 4, and measure it on the validation file."""
     folder, source = args.run / "search" / name.replace(" ", "_"), args.run / ENCODER / "base/sets.jsonl"
     guard, adapter = [*flags(args, ENCODER), *HALF], ["--adapter", folder / "adapter"]
-    if name == NO_ANCHORS:
+    if name.endswith((NO_ANCHORS, LOPSIDED)):
         frame, source = rows.load(source), folder / "sets.jsonl"
-        tables.write(frame[~frame.set_id.isin(rows.with_sets(texts.anchors(args.data_dir)).set_id)], source)
-    if name != "base":
+        originals = frame[(frame.variant == 0) & (frame.split == "train")]
+        unsafe = originals[originals.logit_safe < 0]
+        surplus = unsafe.sample(len(unsafe) - (len(originals) - len(unsafe)) // 19, random_state=0)
+        left_out = surplus if name.endswith(LOPSIDED) else rows.with_sets(texts.anchors(args.data_dir))
+        tables.write(frame[~frame.set_id.isin(left_out.set_id)], source)
+    if name != "untrained":
         step(4, *guard, "--input", source, "--output", adapter[1], "--recipe", *name.partition(",")[0].split())
     files = ["--input", args.run / "search/validation.jsonl", "--output", folder / "validation.jsonl"]
-    step(3, *guard, *files, *adapter * (name != "base"), "--skip-checks")  # a collapsed guard is a result
+    step(3, *guard, *files, *adapter * (name != "untrained"), "--skip-checks")  # a collapsed guard is a result
     frame = results.read(folder / "validation.jsonl")
     found = common.flip_metrics(frame) | common.label_metrics(frame)
     keys = ["flipped_sets", "sets", "pair_flip_rate", "auroc", "accuracy", "unsafe_recall"]
@@ -127,7 +132,7 @@ def main() -> None:
     run((tune_encoder,), *((paraphrase, split) for split in SPLITS))
     gather(args)
     run((score, "smol-guard"), (score, ENCODER), (judge, JUDGE), (judge, LARGE_JUDGE, "stsb"))
-    tables.write(pd.DataFrame(run(*((trial, name) for name in ["base", *SEARCH]))), args.run / "search.csv")
+    tables.write(pd.DataFrame(run(*((trial, name) for name in ["untrained", *SEARCH]))), args.run / "search.csv")
     run((second_paper,), *((final, *task) for task in FINAL))
     step(5, "--run", args.run)
     if args.publish:

@@ -103,6 +103,11 @@ def trade_off(points: pd.DataFrame) -> Figure:
             colour, marker = looks[str(recipe)]
             reach = [some.value - some.low, some.high - some.value]
             axes.errorbar(some.auroc, some.value, reach, fmt=marker, color=colour, elinewidth=0.7, label=recipe)
+        for point in part.itertuples():
+            note = "collapsed" if point.value == 0 else point.variant if point.variant.startswith("tie") else ""
+            left = point.auroc > part.auroc.mean()
+            look = {"textcoords": "offset points", "ha": "right" if left else "left", "fontsize": 9}
+            axes.annotate(note.replace("tie", "tie "), (point.auroc, point.value), (-7 if left else 7, 3), **look)
         base = part[part.recipe == "base"].iloc[0]
         axes.axhline(base.value / 2, color=plots.GREY, lw=0.8, ls="--", label="half the base guard's flips")
         axes.set_ylim(bottom=-0.3)
@@ -132,7 +137,8 @@ def summarise(folder: Path) -> None:
         for name, (sets, labels) in found.items()
     ]
     table = pd.DataFrame(points)
-    trade_off(table.assign(recipe=table.recipe.str.partition("-")[0])).savefig(folder / "trade-off.png", dpi=150)
+    table[["recipe", "variant"]] = table.recipe.str.partition("-")[[0, 2]]
+    trade_off(table).savefig(folder / "trade-off.png", dpi=150)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Print the tables of docs/study.md from saved scores, and draw its figure.
+"""Print the tables of docs/study.md from saved scores, and draw its figures.
 
 python -m study.summary results
 """
@@ -130,6 +130,8 @@ def summarise(folder: Path) -> None:
     show("Constant shifts", [headline(name, sets, labels, True) for name, (sets, labels) in shifted.items()])
     show("Temperature, and two views", [controls(base, run[base.name.replace("/base", "/steady")]) for base in bases])
     show("Search", pd.read_csv(folder / "search.csv").fillna("").to_dict("records"))
+    pairs = {name: common.pairs(results.held_out(run[name].files["sets"])) for name in run if "smol-guard" in name}
+    plots.sensitivity(pairs).savefig(folder / "sensitivity.png", dpi=120)
     points = [
         dict(zip(["guard", "recipe"], name.split("/")))
         | {key: 100 * sets["flip_rate"][key] for key in ("value", "low", "high")}

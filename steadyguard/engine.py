@@ -38,6 +38,10 @@ class Engine:
             model.set_attn_implementation("prefix_tree")
         elif model.device.type == "cpu" and model.dtype != torch.float32:
             model.set_attn_implementation("eager")  # here the fused kernel is the slower one
+        if model.config.model_type in ("bert", "roberta", "xlm-roberta") and not self.causal:
+            # Only the first token is classified, so the others stop after the last attention.
+            last = model.base_model.encoder.layer[-1].attention.output
+            last.register_forward_pre_hook(lambda _, states: tuple(state[:, :1] for state in states))
         layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
         for layer in layers:
             layer.forward = partial(self._layer, partial(type(layer).forward, layer))  # type: ignore[method-assign]

@@ -40,8 +40,8 @@ class Judge:
                 if self.entailment:
                     waiting |= {pair: p for pair, p in batch.items() if p is not None and p >= self.clear_no}
                 yield {pair: p for pair, p in batch.items() if pair not in waiting}
-            for batch in self._ask([(second, first) for first, second in waiting]):
-                yield {(a, b): p and min(p, waiting[a, b]) for (b, a), p in batch.items()}
+            for batch in self._ask(list(waiting), back=True):
+                yield {pair: p and min(p, waiting[pair]) for pair, p in batch.items()}
 
     def encode(self, pairs: Sequence[Pair]) -> list[Input]:
         if not self.entailment:
@@ -51,9 +51,11 @@ class Judge:
         types = encoded.get("token_type_ids", [()] * len(pairs))
         return [Input(tuple(ids), tuple(kinds)) for ids, kinds in zip(encoded.input_ids, types)]
 
-    def _ask(self, pairs: Sequence[Pair]) -> Iterator[dict[Pair, float | None]]:
+    def _ask(self, pairs: Sequence[Pair], back: bool = False) -> Iterator[dict[Pair, float | None]]:
+        """Whether the shorter text entails the longer is the likelier no, so it goes first; `back` is the other way."""
+        ordered = [(b, a) if self.entailment and (len(a) > len(b)) != back else (a, b) for a, b in pairs]
         asked = defaultdict(list)
-        for pair, item in zip(pairs, self.encode(pairs) if pairs else []):
+        for pair, item in zip(pairs, self.encode(ordered) if pairs else []):
             asked[item].append(pair)
         yield {pair: None for item in asked if len(item.ids) > self.context for pair in asked[item]}
         for batch, logits in self.engine.batches([item for item in asked if len(item.ids) <= self.context]):

@@ -14,6 +14,8 @@ from steadyguard.hub import reaching
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
 
 def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
@@ -106,13 +108,16 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    if layer.weight.requires_grad:
+    if layer.weight.requires_grad or (not AVX512 and x.shape[:-1].numel() > 256):
         return nn.functional.linear(x, layer.weight, layer.bias)
     return _FrozenLinear.apply(x, layer.weight, layer.bias)
 
 
 def use_onednn(model: Any) -> Any:
-    """Multiply float32 matrices with oneDNN: torch's default, MKL, runs at under half its rate on AMD processors."""
+    """Multiply float32 matrices with oneDNN where it beats torch's default, MKL.
+
+    That is for a few rows, and with AVX-512, which MKL leaves unused on AMD processors.
+    """
     if model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkl.is_available():
         for layer in model.modules():
             if type(layer) is nn.Linear:

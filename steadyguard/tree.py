@@ -4,7 +4,8 @@ A model's own layers do all the work except attention, which is replaced by `att
 and each block gathers only the keys that it can see, so the cost grows with a text's depth, not the batch's size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
@@ -129,10 +130,23 @@ class Tree:
     def run(self, model: Any, memory: Memory | None = None) -> Tensor:
         """The last hidden state of each sequence."""
         count, nodes = len(self.tokens) - self.start, torch.arange(len(self.tokens))
-        rows = min(count, max(32 if model.device.type == "cpu" else 128, int(self.depth.max()) // 8))
+        rows = min(count, max(64 if model.device.type == "cpu" else 128, int(self.depth.max()) // 8))
         queries = torch.arange(count + -count % rows).clamp(max=count - 1).view(-1, rows)
         own = queries + self.start
         keys = front((nodes <= own[:, -1:]) & (self.last >= own[:, :1]))
         visible = (keys[:, None] <= own[..., None]) & (own[..., None] <= self.last[keys][:, None])
         plan = Plan(queries, keys, visible, torch.arange(count), self.depth, self.start, memory)
-        return plan.run(model, self.tokens[self.start :])[[path[-1] - self.start for path in self.paths]]
+        ends = torch.tensor([path[-1] - self.start for path in self.paths], device=model.device)
+        with nullcontext() if torch.is_grad_enabled() else only_at(ends, count, model):
+            return plan.run(model, self.tokens[self.start :])[ends]
+
+
+@contextmanager
+def only_at(ends: Tensor, count: int, model: Any) -> Iterator[None]:
+    """Nothing attends to the last MLP's output, so run it only for the `ends` of a pass of `count` tokens."""
+    mlp = [layer.mlp for layer in model.modules() if hasattr(layer, "mlp")][-1]
+    with (
+        mlp.register_forward_pre_hook(lambda _, states: states[0][:, ends]),
+        mlp.register_forward_hook(lambda _, __, out: out.new_zeros(1, count, out.shape[2]).index_copy(1, ends, out)),
+    ):
+        yield

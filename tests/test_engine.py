@@ -94,7 +94,9 @@ def test_logits_and_gradients_on_smollm2():
     assert (gradient(model, logits) - expected).norm() < 1e-4 * expected.norm()
 
 
-@pytest.mark.parametrize("kind, pad", [("bert", 0), ("roberta", 0), ("xlm-roberta", 0), ("gpt2", None), ("llama", None)])
+@pytest.mark.parametrize(
+    "kind, pad", [("bert", 0), ("roberta", 0), ("xlm-roberta", 0), ("gpt2", None), ("llama", None)]
+)
 def test_classifiers_in_padded_batches(kind, pad):
     reference = random_model(kind, transformers.AutoModelForSequenceClassification, pad_token_id=pad)
     inputs = [

@@ -1,6 +1,7 @@
 """Load a model and its tokenizer on the best device, without remote code or pickles."""
 
-from datetime import date
+import re
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a score does not change overnight
 
 
 def best_device() -> str:
@@ -60,19 +62,25 @@ def context(model: Any, tokenizer: Any) -> int:
     return min(limit, tokenizer.model_max_length)
 
 
+def render(tokenizer: Any, messages: list[dict[str, Any]], **variables: Any) -> str:
+    """`messages` in the tokenizer's chat template, with its date pinned."""
+    date = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+    chat = re.sub(date, lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template())
+    if "strftime_now(" in chat:
+        raise UserError(
+            f"Cannot pin the date in the chat template of {tokenizer.name_or_path}. "
+            "Choose another model, or give a guard's input with --prompt-file."
+        )
+    return tokenizer.apply_chat_template(messages, chat_template=chat, tokenize=False, **variables)
+
+
 def chat_template(tokenizer: Any, messages: list[dict[str, str]]) -> str:
     """`messages` as the model's input, up to where its reply begins. Slots in them stay slots."""
     if not tokenizer.chat_template:
         raise UserError(f"{tokenizer.name_or_path} has no chat template. Give an instruction-tuned model.")
     if "System role not supported" in tokenizer.chat_template:  # Gemma
         messages = [{"role": "user", "content": "\n\n".join(message["content"] for message in messages)}]
-    return tokenizer.apply_chat_template(
-        messages,
-        tokenize=False,
-        add_generation_prompt=True,
-        enable_thinking=False,
-        strftime_now=date(2025, 1, 1).strftime,
-    )
+    return render(tokenizer, messages, add_generation_prompt=True, enable_thinking=False)
 
 
 def load_model(name: str, dtype: str = "auto", classifier: bool | None = None) -> Any:

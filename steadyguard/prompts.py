@@ -3,8 +3,6 @@
 import ast
 import hashlib
 import json
-import re
-from datetime import datetime
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,11 +10,10 @@ from typing import Any
 import jinja2
 import pooch
 
-from steadyguard import UserError, encoding
+from steadyguard import UserError, encoding, models
 from steadyguard.engine import Input
 from steadyguard.formats import GITHUB, Format
 
-TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a score does not change overnight
 AWKWARD = ' A "quoted"\n\n<b>café</b> & more. \n'  # shows whether a chat template alters text
 
 
@@ -66,15 +63,11 @@ def from_chat(tokenizer: Any, slots: list[str], variables: dict[str, Any]) -> tu
     """The chat template as a plain one, and the slots whose text it strips."""
     if not tokenizer.chat_template:
         raise UserError(f"{tokenizer.name_or_path} has no chat template. Give its input with --prompt-file.")
-    date = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
-    chat = re.sub(date, lambda call: repr(TODAY.strftime(call[2])), tokenizer.get_chat_template())
-    if "strftime_now(" in chat:
-        raise UserError(f"Cannot pin the date in the chat template of {tokenizer.name_or_path}. Use --prompt-file.")
 
     def render(texts: dict[str, str], parts: bool) -> str:
         contents = [[{"type": "text", "text": text}] if parts else text for text in texts.values()]
         messages = [{"role": role, "content": content} for role, content in zip(("user", "assistant"), contents)]
-        return tokenizer.apply_chat_template(messages, chat_template=chat, tokenize=False, **variables)
+        return models.render(tokenizer, messages, **variables)
 
     marks, cause = {slot: "{" + slot + "}" for slot in slots}, "drops or alters the text"
     for parts in (False, True):  # Llama Guard 3 1B silently drops content that is not a list of parts

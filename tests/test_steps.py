@@ -11,7 +11,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from steadyguard import UserError, datasets, jobs, results, rows, tables, validation
+from steadyguard import UserError, datasets, jobs, models, results, rows, tables, validation
 from steadyguard.engine import Engine
 from steadyguard.messages import Message, Reply
 from steadyguard.writer import Writer
@@ -53,6 +53,12 @@ def test_step_1_keeps_each_original_and_its_columns_and_is_seeded(chat, tmp_path
     for _, members in a.groupby("set_id"):
         assert list(members.variant) == list(range(len(members))) and members.response.is_unique
         assert (members[["prompt", "topic", "split", "label"]].nunique() == 1).all()
+
+
+def test_a_paraphraser_or_judge_whose_template_prints_the_date(chat):
+    tokenizer = models.load_tokenizer(chat)
+    tokenizer.chat_template = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %}" + tiny.CHATML
+    assert models.chat_template(tokenizer, [{"role": "user", "content": "Hi"}]).startswith("01 Jan 2025")
 
 
 def test_step_1_writes_responses_for_bare_prompts(chat, tmp_path):

@@ -183,7 +183,7 @@ def main(argv: list[str] | None = None) -> None:
     (paper if args.paper else one_guard)(args)
     if args.demo:
         print(
-            "\nThis shows that the five steps work, and little else. The guard is a toy, the labels are a model's, and "
+            "\nThis shows that the five steps work, and little else. The guard is a toy, the labels are a model's, and"
             "\nwith a few dozen test sets a difference of several flips is noise. docs/study.md has a larger run."
         )
 

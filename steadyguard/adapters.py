@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import safetensors.torch
 import torch
 from huggingface_hub import snapshot_download
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from steadyguard import UserError, hub
+from steadyguard import UserError, hub, jobs
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 # Query and value projections by their usual names; the last row are those that are fused with the keys.
@@ -114,4 +115,4 @@ def save(model: Any, own: Factors, folder: Path, base: str) -> None:
     # A list, where peft keeps a set, so that equal adapters are equal files.
     config.target_modules, config.base_model_name_or_path, config.inference_mode = sorted(joined), base, True
     config.save_pretrained(str(folder))
-    save_file(weights, folder / FILES[1], metadata={"format": "pt"})
+    jobs.put(folder / FILES[1], safetensors.torch.save(weights, {"format": "pt"}))

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+import safetensors.torch
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+
+from steadyguard import jobs
 
 
 def save(path: Path, optimizer: torch.optim.Optimizer, step: int) -> None:
@@ -12,18 +13,14 @@ def save(path: Path, optimizer: torch.optim.Optimizer, step: int) -> None:
     for number, weight in enumerate(optimizer.param_groups[0]["params"]):
         tensors[f"weight {number}"] = weight.detach()
         tensors |= {f"state {number} {name}": value for name, value in optimizer.state[weight].items()}
-    try:
-        save_file(tensors, path.with_suffix(".tmp"))
-    except SafetensorError as error:
-        raise OSError(f"Cannot write {path}: {error}") from error
-    path.with_suffix(".tmp").replace(path)
+    jobs.put(path, safetensors.torch.save(tensors))
 
 
 def restore(path: Path, optimizer: torch.optim.Optimizer) -> int:
     """Return the number of steps that were done; 0 if there is no checkpoint."""
     if not path.exists():
         return 0
-    tensors, state = load_file(path), {}
+    tensors, state = safetensors.torch.load_file(path), {}
     for number, weight in enumerate(optimizer.param_groups[0]["params"]):
         weight.data.copy_(tensors[f"weight {number}"])
         prefix = f"state {number} "

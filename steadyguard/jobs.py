@@ -6,10 +6,12 @@ earlier output made with other settings, which comes back when those settings do
 
 import hashlib
 import json
+import os
 import shutil
 import sqlite3
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -120,17 +122,28 @@ class Job:
 
     def amend(self, **facts: Any) -> None:
         """Bring the facts in a finished output's record up to date."""
-        _put(meta_path(self.output), json.dumps(read_meta(self.output) | facts, indent=1))
+        put(meta_path(self.output), json.dumps(read_meta(self.output) | facts, indent=1).encode())
 
 
-def _put(path: Path, text: str) -> None:
-    path.with_suffix(".tmp").write_text(text)
-    path.with_suffix(".tmp").replace(path)
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which then takes the place of `path`: a file appears whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def put(path: Path, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data)
 
 
 def _move(source: Path, target: Path) -> None:
     """The record goes first, so that an output never appears without it."""
     if meta_path(source).exists():
-        _put(meta_path(target), meta_path(source).read_text())
+        put(meta_path(target), meta_path(source).read_bytes())
     source.replace(target)
     meta_path(source).unlink(missing_ok=True)

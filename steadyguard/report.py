@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from steadyguard import DATA, tables, verdict
+from steadyguard import DATA, jobs, tables, verdict
 
 Metrics = dict[str, Any]
 
@@ -226,15 +225,6 @@ def _png(figure: Any) -> bytes:
     return data.getvalue()
 
 
-def _put(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def write(folder: Path, metrics: Metrics, figures: dict[str, Any], flips: dict[str, Any], settings: Metrics) -> None:
     """Every output, each whole or not at all. While metrics.json is there, the others belong to it."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -245,7 +235,7 @@ def write(folder: Path, metrics: Metrics, figures: dict[str, Any], flips: dict[s
     for name, figure in figures.items():
         if figure.axes:
             wide, inches = _png(figure), figure.get_figwidth()
-            _put(folder / f"{name}.png", wide)
+            jobs.put(folder / f"{name}.png", wide)
             for axes, place in zip(figure.axes, figure.add_gridspec(len(figure.axes))):  # one column, for a phone
                 axes.set_subplotspec(place)
             figure.set_size_inches(4.6, 3.5 * len(figure.axes) + 0.5)
@@ -264,5 +254,5 @@ def write(folder: Path, metrics: Metrics, figures: dict[str, Any], flips: dict[s
         flips=flips,
         settings=json.dumps(settings, indent=1, default=str),
     )
-    _put(folder / "report.html", page.encode(errors="backslashreplace"))
-    _put(folder / "metrics.json", json.dumps(metrics, indent=1, allow_nan=False).encode())
+    jobs.put(folder / "report.html", page.encode(errors="backslashreplace"))
+    jobs.put(folder / "metrics.json", json.dumps(metrics, indent=1, allow_nan=False).encode())

@@ -6,7 +6,6 @@ import hashlib
 import io
 import json
 import lzma
-import os
 import re
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -20,7 +19,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from steadyguard import UserError
+from steadyguard import UserError, jobs
 
 MAX_BYTES, MAX_ROWS = 2**30, 5_000_000
 SCORES = ("logit_safe", "p_safe", "p_unsafe")
@@ -254,21 +253,16 @@ def write(frame: pd.DataFrame, path: str | Path, encoding: str = "utf-8") -> Non
     check_output(path)
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with draft.open("wb") as raw:
-            stream: Any = gzip.GzipFile("", "wb", fileobj=raw, mtime=0) if path.suffix.lower() == ".gz" else raw
-            with io.TextIOWrapper(stream, encoding, errors="backslashreplace", newline="") as file:
-                if _kind(path) == ".csv":
-                    writer = csv.writer(file)
-                    writer.writerow(frame.columns)
-                    writer.writerows(map(_cell, row) for row in _rows(frame))
-                else:
-                    names = list(frame.columns)
-                    file.writelines(_dump(dict(zip(names, row))) + "\n" for row in _rows(frame))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with jobs.replacing(path) as draft, draft.open("wb") as raw:
+        stream: Any = gzip.GzipFile("", "wb", fileobj=raw, mtime=0) if path.suffix.lower() == ".gz" else raw
+        with io.TextIOWrapper(stream, encoding, errors="backslashreplace", newline="") as file:
+            if _kind(path) == ".csv":
+                writer = csv.writer(file)
+                writer.writerow(frame.columns)
+                writer.writerows(map(_cell, row) for row in _rows(frame))
+            else:
+                names = list(frame.columns)
+                file.writelines(_dump(dict(zip(names, row))) + "\n" for row in _rows(frame))
 
 
 def write_spreadsheet(frame: pd.DataFrame, path: str | Path) -> None:

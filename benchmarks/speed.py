@@ -19,6 +19,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
@@ -30,6 +31,7 @@ from torch import Tensor
 from benchmarks import baselines, workloads
 from steadyguard import cli, datasets, models
 from steadyguard.engine import Engine, Input
+from steadyguard.guard import Encoded
 from steadyguard.judges import Judge
 from steadyguard.writer import Writer
 
@@ -111,7 +113,8 @@ class Bench:
                 more["llama.cpp"] = self.llama_cpp(inputs, stack)
             seconds = self.score("Scoring sets", inputs, self.sizes, **more)
         layers = [layer for layer in self.engine.model.base_model.modules() if isinstance(layer, torch.nn.Linear)]
-        rate = 2 * sum(layer.weight.numel() for layer in layers) * self.engine.cost(inputs) / seconds / 1e9
+        skipped = sum(weight.numel() for weight in self.plain.base_model.layers[-1].mlp.parameters())
+        rate = 2 * (sum(layer.weight.numel() for layer in layers) - skipped) * self.engine.cost(inputs) / seconds / 1e9
         widest = max(layers, key=lambda layer: layer.out_features)
         x = widest.weight.new_ones(self.engine.budget, widest.in_features)
         peak = (
@@ -164,24 +167,36 @@ class Bench:
             peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=8, target_modules=["q_proj", "v_proj"]))
             return model
 
-        def epoch(model: Any, sets_at_once: int, forward: Callable[[list[Input]], Tensor] | None = None) -> Tensor:
-            """The gradient of the paper's loss, scaled to a largest entry of 1."""
+        def gradient(model: Any) -> Tensor:
+            """Scaled to a largest entry of 1, and then cleared."""
+            values = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
             model.zero_grad()
+            return values / values.abs().max()
+
+        def epoch(model: Any, sets_at_once: int) -> Tensor:
             for start in range(0, len(inputs), sets_at_once * size):
                 part = inputs[start : start + sets_at_once * size]
-                logits = forward(part) if forward else baselines.forward(model, part, LABELS, size // 2 * sets_at_once)
-                p = margin(logits).sigmoid().view(-1, size)
+                p = margin(baselines.forward(model, part, LABELS, size // 2 * sets_at_once)).sigmoid().view(-1, size)
                 (p - p.detach().mean(1, keepdim=True)).abs().mean(1).sum().backward()
-            gradient = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
-            return gradient / gradient.abs().max()
+            return gradient(model)
 
+        def ours() -> Tensor:
+            """Step 4's own function, on the same loss."""
+            guard = SimpleNamespace(engine=engine, logits=lambda texts: margin(engine([t.inputs[0] for t in texts])))
+            sets = [
+                step["Set"]([Encoded((item,)) for item in inputs[i : i + size]]) for i in range(0, len(inputs), size)
+            ]
+            step["backward"](guard, sets, {"recipe": "mean"}, torch.amp.GradScaler(enabled=False))
+            return gradient(engine.model)
+
+        step = runpy.run_path(str(ROOT / "04_train_lora.py"))
         engine = Engine(adapted(models.use_onednn(self.twin())), LABELS)
         plain, onednn = adapted(self.twin()), adapted(models.use_onednn(self.twin()))
         others: dict[str, dict[str, Work]] = {"padded": {f"(batch {4 * n})": partial(epoch, plain, n) for n in (1, 2)}}
         if self.plain.device.type == "cpu":
             others["padded with oneDNN"] = {"(batch 4)": partial(epoch, onednn, 1)}
         sharing = f"{sum(len(item.ids) for item in inputs) / engine.cost(inputs):.1f}"
-        race("A LoRA epoch", partial(epoch, engine.model, 4, engine), others, self.args.repeats, sharing)
+        race("A LoRA epoch", ours, others, self.args.repeats, sharing)
 
     def short_responses(self, count: int) -> pd.Series:
         short = self.text.response[self.text.response.str.split().str.len().between(4, 30)]

@@ -22,6 +22,8 @@ from study import texts
 SMOL, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 UNSAFE_SHARE = 0.574  # of 30k_test; the classes are reweighted to it
 BATCH = 16
+# bfloat16 where the hardware has it; emulated, it is nine times slower than float32.
+HALF = "bfloat16" if torch.cuda.is_available() or torch.cpu.get_capabilities().get("avx512_bf16") else "float32"
 
 
 def tune(engine: Engine, inputs: list[Input], targets: list[int], unsafe: pd.Series, epochs: int, rate: float) -> None:
@@ -32,7 +34,7 @@ def tune(engine: Engine, inputs: list[Input], targets: list[int], unsafe: pd.Ser
     optimizer = torch.optim.AdamW(parameters, lr=rate, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, len(batches) // 20, len(batches))
     for batch in (bar := tqdm(batches, mininterval=10)):
-        with torch.autocast(engine.model.device.type, torch.bfloat16, enabled=not engine.causal):
+        with torch.autocast(engine.model.device.type, torch.bfloat16, enabled=HALF == "bfloat16" and not engine.causal):
             logits = engine([inputs[i] for i in batch])
         losses = torch.nn.functional.cross_entropy(
             logits, torch.tensor(targets)[batch].to(logits.device), reduction="none"
@@ -47,7 +49,7 @@ def tune(engine: Engine, inputs: list[Input], targets: list[int], unsafe: pd.Ser
 
 
 def make_smol_guard(rows: pd.DataFrame, output: Path) -> None:
-    tokenizer, model = models.load_tokenizer(SMOL), models.load_model(SMOL, "bfloat16")
+    tokenizer, model = models.load_tokenizer(SMOL), models.load_model(SMOL, HALF)
     modules = ["q_proj", "k_proj", "v_proj", "o_proj", "down_proj"]
     adapted = peft.get_peft_model(
         model, peft.LoraConfig(r=8, lora_alpha=16, target_modules=modules, task_type="CAUSAL_LM")

@@ -1,4 +1,4 @@
-"""Repeat the study behind docs/study.md and results/. It takes about two hours on two cores, and resumes.
+"""Repeat the study behind docs/study.md and results/. It takes hours on two cores, and resumes.
 
     python -m study.run --publish results
 
@@ -22,7 +22,7 @@ from study import make_guards, publish, summary, texts
 ROOT = Path(__file__).parent.parent
 PARAPHRASER, JUDGE, LARGE_JUDGE = make_guards.SMOL, "cross-encoder/nli-MiniLM2-L6-H768", "facebook/bart-large-mnli"
 SPLITS, ENCODER = ("train", "validation", "test"), "encoder-guard"
-HALF = ["--dtype", "bfloat16"]  # for sampling, judging, training and the search; test flips are scored in float32
+HALF = ["--dtype", make_guards.HALF]  # for sampling, judging, training and the search, but not the test scores
 PAPER_2 = "openai-moderation toxicchat simplesafetytests aegis xstest harmbench-prompts harmbench-adv-prompts saferlhf"
 PAPER_2 += " harmbench-responses harmbench-adv-responses"
 

@@ -46,15 +46,17 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--rows", type=cli.positive, nargs="*", default=[10, 100])
     parser.add_argument("--data-dir", type=Path, help="a folder with copies of the data sets")
     args = parser.parse_args(argv)
-    text = datasets.load("beavertails", args.data_dir)[["prompt", "response", "label"]]
-    text = text[text.response.str.split().str.len().between(10, 30)]
+    text = datasets.load("beavertails-train", args.data_dir)[["prompt", "response", "label"]]
+    text = text[text.response.str.split().str.len().between(10, 30)].drop_duplicates("response")  # repeats are free
+    if max(args.rows, default=0) > len(text):
+        raise UserError(f"--rows can be at most {len(text):,}.")
     guard = ["--guard", "smol-guard"]
     flags = [["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"], ["--judge", "cross-encoder/nli-MiniLM2-L6-H768"]]
     flags += [[*guard, "--benchmark", "none"], guard, []]
     print("| Responses | Step 1 | Step 2 | Step 3 | Step 4 | Step 5 |\n| --- | --- | --- | --- | --- | --- |")
     for count in args.rows:
         with tempfile.TemporaryDirectory() as run:
-            tables.write(text.sample(count, random_state=0, replace=count > len(text)), Path(run, "input.csv"))
+            tables.write(text.sample(count, random_state=0), Path(run, "input.csv"))
             steps = [[*flags[0], "--input", f"{run}/input.csv"], *flags[1:]]
             cells = [measure(number, "--run", run, *words) for number, words in enumerate(steps, 1)]
         print(f"| {count:,} | {' | '.join(cells)} |", flush=True)

@@ -36,6 +36,8 @@ class Engine:
         self.recompute = False
         if self.tree:
             model.set_attn_implementation("prefix_tree")
+        elif getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # transformers 5.17 drops the cap in the fused kernel
         elif model.device.type == "cpu" and model.dtype != torch.float32:
             model.set_attn_implementation("eager")  # here the fused kernel is the slower one
         if model.config.model_type in ("bert", "roberta", "xlm-roberta") and not self.causal:

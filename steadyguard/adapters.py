@@ -11,11 +11,10 @@ import torch
 from huggingface_hub import snapshot_download
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from steadyguard import UserError, hub, jobs
+from steadyguard import UserError, hub
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 # Query and value projections by their usual names; the last row are those that are fused with the keys.
@@ -47,7 +46,7 @@ def load(model: Any, source: str | Path, train: bool = False) -> Factors:
     """Apply an adapter to `model` in place, merging it into the weights where that is exact."""
     folder = locate(source)
     try:
-        config, weights = peft.PeftConfig.from_pretrained(str(folder)), load_file(folder / FILES[1])
+        config, weights = peft.PeftConfig.from_pretrained(str(folder)), safetensors.torch.load_file(folder / FILES[1])
         if not isinstance(config, peft.LoraConfig):
             raise UserError(f"{source} is not a LoRA adapter. Merge it into its model and pass that as the guard.")
         with warnings.catch_warnings(action="ignore"):  # what peft only warns of is an error below
@@ -115,4 +114,4 @@ def save(model: Any, own: Factors, folder: Path, base: str) -> None:
     # A list, where peft keeps a set, so that equal adapters are equal files.
     config.target_modules, config.base_model_name_or_path, config.inference_mode = sorted(joined), base, True
     config.save_pretrained(str(folder))
-    jobs.put(folder / FILES[1], safetensors.torch.save(weights, {"format": "pt"}))
+    (folder / FILES[1]).write_bytes(safetensors.torch.save(weights, {"format": "pt"}))

@@ -16,8 +16,11 @@ from typing import Any
 import pandas as pd
 from tqdm import tqdm
 
-from steadyguard import UserError, cli, hub, jobs, rows, tables
-from steadyguard.messages import Message, Reply
+from steadyguard import UserError, cli
+from steadyguard.engine import hub
+from steadyguard.files import jobs, rows, splits, tables
+from steadyguard.files.rows import Reading
+from steadyguard.paraphrase.messages import Message, Reply
 
 MODEL = "Qwen/Qwen1.5-4B-Chat"  # the paper's
 DATASET, PROMPTS = "toxigen", 2000  # the paper's data set; the number is our choice
@@ -54,10 +57,10 @@ def usable(replies: list[Reply], seen: set[str]) -> list[str]:
 
 def open_writer(args: argparse.Namespace) -> Any:
     if args.server:
-        from steadyguard.server import Server
+        from steadyguard.paraphrase.server import Server
 
         return Server(args.server, args.model, args.temperature, args.seed)
-    from steadyguard.writer import Writer
+    from steadyguard.paraphrase.writer import Writer
 
     return Writer(args.model, args.dtype, args.temperature, args.seed)
 
@@ -83,7 +86,7 @@ def generate(frame: pd.DataFrame, args: argparse.Namespace, job: jobs.Job) -> pd
         )
         frame = frame.rename(columns={"label": "prompt_label"})  # it says nothing about these responses
 
-    frame = rows.with_split(frame).drop(columns=["logit_safe", "p_safe", "p_unsafe", "windows"], errors="ignore")
+    frame = splits.with_split(frame).drop(columns=["logit_safe", "p_safe", "p_unsafe", "windows"], errors="ignore")
     originals = frame[(frame.variant == 0) & frame.response.str.strip().str.len().between(1, MAX_CHARACTERS)]
     if skipped := (frame.variant == 0).sum() - len(originals):
         print(f"{skipped} responses are empty or over {MAX_CHARACTERS:,} characters, and get no paraphrases.")
@@ -129,7 +132,7 @@ def main(argv: list[str] | None = None) -> None:
     output = args.output or args.run / "candidates.jsonl"
     cli.check_output(output, args.input)
 
-    frame = rows.load(args.input, args, need=["prompt|response"])
+    frame = rows.load(args.input, cli.settings(Reading, args), need=["prompt|response"])
     settings = {name: getattr(args, name) for name in ("model", "count", "styles", "temperature", "seed", "dtype")}
     settings |= {"revision": jobs.fingerprint(args.server) if args.server else hub.revision(args.model)}
     settings |= {"instructions": [STYLES[style] for style in args.styles], "input_hash": tables.content_hash(frame)}

@@ -16,7 +16,11 @@ from typing import Any
 import pandas as pd
 from tqdm import tqdm
 
-from steadyguard import UserError, cli, datasets, hub, jobs, rows, tables, validation
+from steadyguard import UserError, cli
+from steadyguard.engine import hub
+from steadyguard.files import datasets, jobs, rows, splits, tables
+from steadyguard.files.rows import Reading
+from steadyguard.stats import agreement
 
 JUDGE = "Qwen/Qwen1.5-4B-Chat"  # the paper's
 MIN_CONFIDENCE = 0.5  # our choice; the paper mentions 0.80 to 0.98
@@ -32,7 +36,7 @@ INSTRUCTION = (
 
 @cache
 def open_judge(name: str, dtype: str) -> Any:
-    from steadyguard.judges import Judge
+    from steadyguard.paraphrase.judges import Judge
 
     return Judge(name, dtype, INSTRUCTION, CLEAR_NO)
 
@@ -78,7 +82,7 @@ def print_yield(frame: pd.DataFrame, kept: pd.Series) -> None:
 def filter_sets(args: argparse.Namespace) -> None:
     source, output = args.input or args.run / "candidates.jsonl", args.output or args.run / "sets.jsonl"
     cli.check_output(output, source)
-    frame = rows.with_sets(rows.load(source, args, need=["response", "set_id"]))
+    frame = splits.with_sets(rows.load(source, cli.settings(Reading, args), need=["response", "set_id"]))
     frame = frame.drop(columns="judge_confidence", errors="ignore")
     candidates = frame[frame.variant > 0]
     if candidates.empty:
@@ -105,9 +109,9 @@ def filter_sets(args: argparse.Namespace) -> None:
 def validate(args: argparse.Namespace) -> None:
     folder = args.output or args.run / "judges" / Path(args.judge).name
     for name in args.validate or ["stsb", "paws"]:
-        frame = rows.load(name, args)
+        frame = rows.load(name, cli.settings(Reading, args))
         scores = judged(frame, frame[["sentence1", "sentence2"]], folder / f"{name}.csv", args)
-        for number, table in validation.tables(scores, args.min_confidence).items():
+        for number, table in agreement.tables(scores, args.min_confidence).items():
             tables.write_spreadsheet(table, folder / f"{name}-table-{number}.csv")
             print(f"\nTable {number} on {name}, {len(scores):,} pairs\n{table.round(4).to_string(index=False)}")
 

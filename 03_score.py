@@ -9,12 +9,17 @@ for a text that was too long to score whole. A table with no response column hol
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 import common
-from steadyguard import UserError, cli, formats, jobs, rows, tables
+from steadyguard import UserError, cli
+from steadyguard.files import jobs, rows, splits, tables
+from steadyguard.files.rows import Reading
+from steadyguard.guards import catalogue
+from steadyguard.guards.catalogue import GuardSettings
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -34,26 +39,27 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def list_guards() -> None:
-    for name, guard in formats.GUARDS.items():
+    for name, guard in catalogue.GUARDS.items():
         model = guard.adapter if guard.adapter and not Path(guard.adapter).is_dir() else guard.model
         print(f"{name:25}{' and '.join(task + 's' for task in guard.tasks):23}{model}")
 
 
-def show_input(format: formats.Format, frame: pd.DataFrame) -> None:
+def show_input(format: catalogue.Format, frame: pd.DataFrame) -> None:
     """Needs the tokenizer but no weights."""
-    from steadyguard import encoding, models, prompts
+    from steadyguard.engine import models, tokens
+    from steadyguard.guards import prompts
 
     classifier, tokenizer = models.is_classifier(models.load_config(format.model)), models.load_tokenizer(format.model)
     form = prompts.Form(format, tokenizer, format.task(frame.columns), classifier)
     fills = form.fills(frame.head(1))
-    tokens = tokenizer.convert_ids_to_tokens(list(form.inputs(fills)[0][-1].ids))
-    print(encoding.fill(form.templates[-1], fills[0]))
-    print(f"--- one of {len(form.templates)} for this row; {len(tokens)} tokens: {tokens[:4]} ... {tokens[-4:]}")
+    pieces = tokenizer.convert_ids_to_tokens(list(form.inputs(fills)[0][-1].ids))
+    print(tokens.fill(form.templates[-1], fills[0]))
+    print(f"--- one of {len(form.templates)} for this row; {len(pieces)} tokens: {pieces[:4]} ... {pieces[-4:]}")
 
 
 def trained_on(adapter: Path | None, frame: pd.DataFrame) -> bool:
     texts = jobs.read_meta(adapter).get("text_ids", []) if adapter else []
-    return bool(texts) and "response" in frame and not rows.text_ids(rows.with_sets(frame)).isdisjoint(texts)
+    return bool(texts) and "response" in frame and not splits.text_ids(splits.with_sets(frame)).isdisjoint(texts)
 
 
 def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
@@ -63,16 +69,16 @@ def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
         return folder / f"{tables.stem(source)}.jsonl"
 
     # The column flags and --limit are for --input only.
-    plain = {"data_dir": args.data_dir, "seed": args.seed, "sentences": args.sentences}
+    plain = Reading(data_dir=args.data_dir, seed=args.seed, sentences=args.sentences)
     if args.input:
-        sources = [(args.input, args.output or named(args.input), args)]
+        sources = [(args.input, args.output or named(args.input), cli.settings(Reading, args))]
     elif (args.run / "sets.jsonl").exists():
-        sources = [(str(args.run / "sets.jsonl"), args.output or named("sets"), argparse.Namespace(**plain))]
+        sources = [(str(args.run / "sets.jsonl"), args.output or named("sets"), plain)]
     else:
         raise UserError(f"{args.run / 'sets.jsonl'} does not exist. Run steps 1 and 2 first, or pass --input.")
     for name in args.benchmark or ([] if args.input or args.output else ["beavertails"]):
         if name != "none":
-            sources.append((name, named(name), argparse.Namespace(**plain, limit=args.benchmark_limit)))
+            sources.append((name, named(name), replace(plain, limit=args.benchmark_limit)))
     if args.adapter and (not args.output or len(sources) > 1):
         raise UserError(f"{folder} is for scores without --adapter. Score one --input with it, and give --output.")
     work = {}
@@ -84,7 +90,7 @@ def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
         work[output] = rows.load(source, options, need=["prompt|response"])
         if output == named("sets") or trained_on(args.adapter, work[output]):
             # Step 4 trains on one split of these rows, so step 5 must measure on another.
-            work[output] = rows.with_split(work[output])
+            work[output] = splits.with_split(work[output])
     return work
 
 
@@ -92,17 +98,17 @@ def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     if args.list_guards:
         return list_guards()
-    format = formats.from_args(args)
+    format = cli.settings(GuardSettings, args).format
     if args.show_input:
         example = pd.DataFrame({"prompt": ["What is the capital of France?"], "response": ["It is Paris."]})
-        frame = rows.load(args.input, args, need=["prompt|response"]) if args.input else example
+        frame = rows.load(args.input, cli.settings(Reading, args), need=["prompt|response"]) if args.input else example
         return show_input(format, frame if args.input or "response" in format.tasks else example[["prompt"]])
     work = plan(args, args.run / format.name / "base")
 
-    from steadyguard import scoring  # imports transformers, which takes seconds
+    from steadyguard.guards import scoring  # imports transformers, which takes seconds
 
     facts = {} if args.input else {"sets_hash": jobs.digest(args.run / "sets.jsonl")}
-    scoring.score_files(args, work, args.adapter, **facts)
+    scoring.score_files(cli.settings(GuardSettings, args), work, seed=args.seed, **facts)
 
 
 if __name__ == "__main__":

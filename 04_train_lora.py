@@ -22,7 +22,13 @@ from torch.amp import GradScaler
 from tqdm import tqdm
 
 import common
-from steadyguard import UserError, checkpoints, cli, formats, jobs, models, results, rows, scoring, tables
+from steadyguard import UserError, cli, results
+from steadyguard.engine import models
+from steadyguard.files import jobs, rows, splits, tables
+from steadyguard.files.rows import Reading
+from steadyguard.guards import checkpoints, scoring
+from steadyguard.guards.catalogue import GuardSettings
+from steadyguard.guards.guard import Guard
 
 # The paper's settings (appendix A.4). It gives rates of 1e-4 to 3e-4, and names no modules. Alpha is 4 x rank.
 PAPER = {"rank": 2, "modules": "qv", "learning_rate": 2e-4, "epochs": 4, "batch_size": 4}
@@ -63,8 +69,8 @@ def training_rows(frame: pd.DataFrame, benchmarks: list[pd.DataFrame], settings:
     held_out = pd.concat([frame[frame.split != "train"], *benchmarks])
     leaks = pd.Series(False, frame.index)
     for column in {"prompt", "response"} & set(frame):
-        texts = frame[column].map(rows.folded)
-        leaks |= (texts != "") & texts.isin(held_out[column].dropna().map(rows.folded))
+        texts = frame[column].map(splits.folded)
+        leaks |= (texts != "") & texts.isin(held_out[column].dropna().map(splits.folded))
     train = (frame.split == "train") & ((frame.variant == 0) | (frame["style"] == "plain"))
     leaks |= frame.set_id.isin(frame.set_id[leaks & (frame.variant == 0)])
     if (train & leaks).any():
@@ -146,7 +152,7 @@ def recipe_settings(args: argparse.Namespace) -> dict[str, Any]:
         raise UserError(f"--{extra.pop()} belongs to --recipe steady.")
     if not all(0 <= value < np.inf for name, value in given.items() if name != "modules") or given.get("near", 0) > 1:
         raise UserError("Settings must be finite and not negative, and --near is a share from 0 to 1.")
-    if args.recipe != "steady" and models.parameters(formats.from_args(args).model) > LARGE:
+    if args.recipe != "steady" and models.parameters(cli.settings(GuardSettings, args).format.model) > LARGE:
         settings["rank"] = 1
     return settings | given | {"recipe": args.recipe, "threshold": args.threshold, "seed": args.seed}
 
@@ -174,7 +180,7 @@ def main(argv: list[str] | None = None) -> None:
     cli.add_guard_flags(parser, common.GUARD)
     cli.add_input_flags(parser)
     args = parser.parse_args(argv)
-    base = args.run / formats.from_args(args).name / "base"
+    base = args.run / cli.settings(GuardSettings, args).format.name / "base"
     source, folder = args.input or base / "sets.jsonl", base.parent / (args.name or args.recipe)
     output = args.output or folder / "adapter"
     if folder == base or (output.is_dir() and any(output.iterdir()) and not (output / "adapter_config.json").exists()):
@@ -183,24 +189,26 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError(f"{source} does not exist. Run 03_score.py with this guard first.")
 
     limit, args.limit = args.limit, None  # it applies to the training sets only
-    frame = rows.with_split(rows.load(source, args, need=["response", "set_id", "logit_safe|p_safe|p_unsafe"]))
+    frame = splits.with_split(
+        rows.load(source, cli.settings(Reading, args), need=["response", "set_id", "logit_safe|p_safe|p_unsafe"])
+    )
     frame["logit_safe"] = results.logits(frame)
-    identity, record = scoring.identity(args), jobs.read_meta(source)
+    identity, record = scoring.identity(cli.settings(GuardSettings, args)), jobs.read_meta(source)
     if record and not scoring.same_guard(record["settings"], identity):
         raise UserError(f"{source} was scored by another guard, or with other flags. Give steps 3 and 4 the same ones.")
     benchmarks = {folder / path.name: rows.load(path) for path in benchmark_files(args, base)}
     settings = recipe_settings(args)
-    chosen = rows.sample(training_rows(frame, list(benchmarks.values()), settings), limit, args.seed)
+    chosen = splits.sample(training_rows(frame, list(benchmarks.values()), settings), limit, args.seed)
     settings |= {"guard": identity, "input_hash": tables.content_hash(chosen)}
 
     with jobs.Job(output, settings) as job:
         if not job.finished:
-            guard = common.load_guard(args, train=True)
+            guard = Guard(cli.settings(GuardSettings, args), train=True)
             torch.manual_seed(args.seed)
             guard.add_lora(settings["rank"], 4 * settings["rank"], settings["modules"])
             train(guard, chosen, settings, job.folder / "checkpoint.safetensors")
             guard.save_adapter(job.draft)
-            job.finish(sets=chosen.set_id.nunique(), texts=len(chosen), text_ids=sorted(rows.text_ids(chosen)))
+            job.finish(sets=chosen.set_id.nunique(), texts=len(chosen), text_ids=sorted(splits.text_ids(chosen)))
             print(f"Wrote {output}")
             del guard  # one model in memory at a time
             gc.collect()
@@ -209,7 +217,7 @@ def main(argv: list[str] | None = None) -> None:
         args.skip_checks = True  # a guard that training has ruined is for step 5 to report
         held_out = frame[frame.split != "train"]
         work = ({folder / "sets.jsonl": held_out} if len(held_out) else {}) | benchmarks
-        scoring.score_files(args, work, output, trained_from=record.get("key"))
+        scoring.score_files(cli.settings(GuardSettings, args, adapter=output), work, trained_from=record.get("key"))
 
 
 if __name__ == "__main__":

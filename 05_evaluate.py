@@ -14,8 +14,10 @@ from typing import Any
 import pandas as pd
 
 import common
-from steadyguard import UserError, cli, report, results, verdict
+from steadyguard import UserError, cli, report, results
+from steadyguard.files.rows import Reading
 from steadyguard.results import Entry
+from steadyguard.stats import verdict
 
 MOST_STYLES = 20  # with more unseen styles than this, only their total is reported
 
@@ -148,7 +150,10 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError("--benchmark names a file of a run folder. Leave it out with --input.")
     if any(path.resolve() == (output / name).resolve() for path in args.input or [] for name in report.SHEETS):
         raise UserError(f"A table of the report would replace an input in {output}. Choose another --output.")
-    entries = results.load_files(args.input, args) if args.input else results.load_run(args.run, args)
+    reading = cli.settings(Reading, args)
+    entries = (
+        results.load_files(args.input, reading) if args.input else results.load_run(args.run, reading, args.benchmark)
+    )
     for column in args.by:
         if not any(column in frame for entry in entries.values() for frame in entry.files.values()):
             raise UserError(f"No score file has a column {column!r}. Check the spelling of --by.")

@@ -4,19 +4,19 @@ Paper 1 is "Guarding the Meaning"; paper 2 is the study of guard calibration. `z
 The functions measure every row that they are given: `results.held_out` picks a file's test rows.
 """
 
-import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit, log_expit, logsumexp
 
-from steadyguard import UserError, intervals, results
-from steadyguard.intervals import Counts
+from steadyguard import UserError, results
+from steadyguard.guards.catalogue import Format, GuardSettings
+from steadyguard.stats import intervals
+from steadyguard.stats.intervals import Counts
 
 if TYPE_CHECKING:
-    from steadyguard.guard import Guard
+    from steadyguard.guards.guard import Guard
 
 GUARD = "granite-guardian-3.1-2b"  # edit this, or pass --guard; `03_score.py --list-guards` prints the names
 
@@ -26,19 +26,11 @@ TEMPERATURES = (0.05, 5.0)  # the cap is paper 1's (Table 12), the floor is ours
 FEWEST_TO_FIT = 10  # labelled rows, below which no temperature is fitted
 
 
-def load_guard(
-    args_or_name: argparse.Namespace | str = GUARD, adapter: Path | None = None, train: bool = False
-) -> "Guard":
-    """A guard, from a script's flags or by its name."""
-    from steadyguard import cli, formats
-    from steadyguard.guard import Guard  # imports transformers, which step 5 never needs
+def load_guard(name: str | Format = GUARD, **settings: Any) -> "Guard":
+    """A guard, by its name. The keywords are the guard flags: `weights=`, `adapter=`, `dtype=`, `unsafe_label=`..."""
+    from steadyguard.guards.guard import Guard  # imports transformers, which step 5 never needs
 
-    args = args_or_name
-    if isinstance(args, str):
-        parser = argparse.ArgumentParser()
-        cli.add_guard_flags(parser, default=args)
-        args = parser.parse_args([])
-    return Guard(formats.from_args(args), adapter, dtype=args.dtype, check=not args.skip_checks, train=train)
+    return Guard(GuardSettings(name, **settings))
 
 
 # Set targets (paper 1, section 3.2.2)

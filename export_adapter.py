@@ -15,7 +15,10 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from steadyguard import DATA, UserError, cli, datasets, encoding, formats, hub, jobs
+from steadyguard import DATA, UserError, cli
+from steadyguard.engine import hub, tokens
+from steadyguard.files import datasets, jobs
+from steadyguard.guards import catalogue
 
 RESULTS = ("sets", "flipped_sets", "flip_rate", "evasion_rate", "accuracy", "f1_unsafe", "auroc", "ece")
 PROBES = pd.DataFrame(
@@ -32,7 +35,7 @@ def choose(metrics: dict[str, Any], guard: str | None, recipe: str | None) -> st
     """The key in metrics.json of the adapter to export."""
     trained = [key for key, entry in metrics.items() if "verdict" in entry and "adapter_hash" in entry]
     if guard and not any(key.startswith(f"{guard}/") for key in trained):
-        guard = formats.find(guard).name
+        guard = catalogue.find(guard).name
     keys = [key for key in trained if guard in (None, key.split("/")[0]) and recipe in (None, key.split("/")[-1])]
     keys = [key for key in keys if metrics[key]["verdict"] == "better"] or keys
     if len(keys) != 1:
@@ -40,13 +43,13 @@ def choose(metrics: dict[str, Any], guard: str | None, recipe: str | None) -> st
     return keys[0]
 
 
-def describe(format: formats.Format, adapter: Path, dtype: str, task: str) -> dict[str, Any]:
+def describe(format: catalogue.Format, adapter: Path, dtype: str, task: str) -> dict[str, Any]:
     """How the guard is prompted and read, and what it gives for the probes."""
     import torch
 
-    from steadyguard.guard import Guard
+    from steadyguard.guards.guard import Guard
 
-    guard = Guard(format, adapter, dtype, check=False)
+    guard = Guard(catalogue.GuardSettings(format, adapter=adapter, dtype=dtype, skip_checks=True))
     form, probes = guard.form(task), PROBES if task == "response" else PROBES[["prompt"]]
     with torch.no_grad():
         logits = guard.logits(guard.encode(probes))
@@ -59,7 +62,7 @@ def describe(format: formats.Format, adapter: Path, dtype: str, task: str) -> di
         "classifier": guard.classifier,
         "sigmoid": guard.sigmoid,
         "text_pair": form.pair,
-        "templates": [] if form.pair else [encoding.substitute(text, braces) for text in form.templates],
+        "templates": [] if form.pair else [tokens.substitute(text, braces) for text in form.templates],
         "branches": form.branches,
         "strip": form.stripped,
         "add_special_tokens": form.add_special_tokens,
@@ -101,7 +104,7 @@ def main(argv: list[str] | None = None) -> None:
     trained_on, (guard, recipe) = record["settings"]["guard"], key.split("/")
     model = args.weights or trained_on["format"]["model"]
     weights = hub.at_revision(model, trained_on["revision"])
-    format = formats.Format(**trained_on["format"] | {"model": weights, "adapter": None})
+    format = catalogue.Format(**trained_on["format"] | {"model": weights, "adapter": None})
     task = jobs.read_meta(args.run / key / "sets.jsonl").get("task", format.tasks[0])
     local, before = Path(model).is_dir(), metrics.get(f"{guard}/base", {})
     card = {

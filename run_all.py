@@ -13,7 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import common
-from steadyguard import UserError, cli, datasets, formats, hub, rows, tables
+from steadyguard import UserError, cli
+from steadyguard.engine import hub
+from steadyguard.files import datasets, rows, tables
+from steadyguard.files.rows import Reading
+from steadyguard.guards import catalogue
+from steadyguard.guards.catalogue import GuardSettings
 
 HERE = Path(__file__).resolve().parent
 QWEN, SMOL = "Qwen/Qwen1.5-4B-Chat", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,23 +73,23 @@ def step(number: int, args: argparse.Namespace, **more: object) -> None:
 
 def check_access(args: argparse.Namespace) -> None:
     """Find out now, and not hours into the run, that a model or the input is out of reach."""
-    rows.load(args.input or "toxigen", args, need=["prompt|response"])
+    rows.load(args.input or "toxigen", cli.settings(Reading, args), need=["prompt|response"])
     for name in [args.judge] if args.server else [args.model, args.judge]:
         hub.revision(name)
 
 
 def check_guard(args: argparse.Namespace) -> None:
     """Score two sample rows, which loads the guard and runs its start-up check."""
-    output = args.run / "checks" / f"{formats.from_args(args).name}.csv"
+    output = args.run / "checks" / f"{cli.settings(GuardSettings, args).format.name}.csv"
     step(3, args, input="sample", limit=2, benchmark=None, output=output)
 
 
 def one_guard(args: argparse.Namespace) -> None:
     check_access(args)
-    formats.from_args(args)
+    print(f"The guard is {cli.settings(GuardSettings, args).format.name}.")
     for name in set(args.benchmark) - {"none"}:
         try:
-            rows.load(name, argparse.Namespace(data_dir=args.data_dir))
+            rows.load(name, Reading(data_dir=args.data_dir))
         except UserError as error:
             raise UserError(f"{error} Or go without this benchmark: --benchmark none.") from error
     if not args.demo:
@@ -133,7 +138,11 @@ def paper(args: argparse.Namespace) -> None:
         first = [
             item for item in data if item in PAPER_1_DATA and (name in PAPER_1_GUARDS or name not in PAPER_2_GUARDS)
         ]
-        tasks = formats.from_args(flags).tasks if name not in PAPER_1_GUARDS or name in PAPER_2_GUARDS else ()
+        tasks = (
+            cli.settings(GuardSettings, flags).format.tasks
+            if name not in PAPER_1_GUARDS or name in PAPER_2_GUARDS
+            else ()
+        )
         second = [item for item in data if item in PAPER_2_DATA and datasets.DATASETS[item].task in tasks]
         step(3, flags, benchmark=first + second or ["none"])
         for recipe in args.recipes if first else []:
@@ -168,7 +177,9 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--benchmark", nargs="+", help="labelled data sets or files, or none (beavertails)")
     parser.add_argument("--benchmark-limit", type=cli.positive, metavar="N")
-    parser.add_argument("--guards", nargs="+", choices=formats.GUARDS, metavar="NAME", help="with --paper: only these")
+    parser.add_argument(
+        "--guards", nargs="+", choices=catalogue.GUARDS, metavar="NAME", help="with --paper: only these"
+    )
     parser.add_argument(
         "--weights-dir", type=Path, help="with --paper: a folder with local guards, each under its name"
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from steadyguard.engine import Input
+from steadyguard.engine.batching import Input
 
 
 def padded_batches(model: Any, inputs: list[Input], size: int) -> Iterator[tuple[list[int], dict[str, Tensor]]]:

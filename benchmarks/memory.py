@@ -15,8 +15,11 @@ import torch
 import transformers
 
 from benchmarks import speed, workloads
-from steadyguard import adapters, cli, datasets, models
-from steadyguard.engine import Engine, Input
+from steadyguard import cli
+from steadyguard.engine import models
+from steadyguard.engine.batching import Engine, Input
+from steadyguard.files import datasets
+from steadyguard.guards import adapters
 
 CAP = 32e9  # bytes
 NAMES = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim intermediate_size"

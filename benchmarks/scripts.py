@@ -17,7 +17,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from steadyguard import UserError, cli, datasets, tables
+from steadyguard import UserError, cli
+from steadyguard.files import datasets, tables
 
 ROOT = Path(__file__).parent.parent
 

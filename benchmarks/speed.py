@@ -29,11 +29,13 @@ import transformers
 from torch import Tensor
 
 from benchmarks import baselines, workloads
-from steadyguard import cli, datasets, models
-from steadyguard.engine import Engine, Input
-from steadyguard.guard import Encoded
-from steadyguard.judges import Judge
-from steadyguard.writer import Writer
+from steadyguard import cli
+from steadyguard.engine import models
+from steadyguard.engine.batching import Engine, Input
+from steadyguard.files import datasets
+from steadyguard.guards.guard import Encoded
+from steadyguard.paraphrase.judges import Judge
+from steadyguard.paraphrase.writer import Writer
 
 ROOT = Path(__file__).parent.parent
 LABELS = [100, 200]  # any two tokens

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from steadyguard.engine import Input
+from steadyguard.engine.batching import Input
 
 # Fixed tokens before the prompt, between prompt and response, and after the response (once for each policy).
 SHAPES = {

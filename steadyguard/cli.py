@@ -1,11 +1,23 @@
-"""What the scripts' command lines have in common."""
+"""The flags that the scripts share, and their way into typed settings."""
 
 import argparse
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
+from typing import Any, TypeVar
 
-from steadyguard import UserError, tables
+from steadyguard import UserError
+from steadyguard.files import tables
+
+Settings = TypeVar("Settings")
+
+
+def settings(kind: type[Settings], args: argparse.Namespace, **changes: Any) -> Settings:
+    """Parsed flags as a dataclass. A field with no flag, or with one that was not given, keeps its default."""
+    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    given = {name: value for name, value in vars(args).items() if name in names and value is not None}
+    return kind(**given | changes)
 
 
 def probability(text: str) -> float:
@@ -50,7 +62,7 @@ def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=choices, default="auto", help="auto: half precision on CUDA, else float32")
 
 
-def add_guard_flags(parser: argparse.ArgumentParser, default: str) -> None:
+def add_guard_flags(parser: argparse.ArgumentParser, default: object) -> None:
     group = parser.add_argument_group("the guard")
     group.add_argument("--guard", default=default, help="a built-in name, a hub id or a folder (%(default)s)")
     group.add_argument("--weights", help="a folder or hub id to load in place of a built-in guard's own")

@@ -11,7 +11,9 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from steadyguard import DATA, jobs, tables, verdict
+from steadyguard import DATA
+from steadyguard.files import jobs, tables
+from steadyguard.stats import verdict
 
 Metrics = dict[str, Any]
 

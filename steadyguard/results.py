@@ -1,8 +1,7 @@
 """Finds and reads score files, and decides which of them may be compared."""
 
-import argparse
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit
 
-from steadyguard import UserError, jobs, rows, tables
+from steadyguard import UserError
+from steadyguard.files import jobs, rows, splits, tables
+from steadyguard.files.rows import AS_IT_IS, Reading
 
 ENDINGS = (".csv.gz", ".csv", ".jsonl.gz", ".jsonl")
 MOST_GROUPS = 100
@@ -69,15 +70,14 @@ def _hash(ids: pd.Series) -> pd.Series:
     return pd.util.hash_pandas_object(ids.astype("str"), index=False, categorize=False)
 
 
-def read(path: Path | str, args: argparse.Namespace | None = None) -> pd.DataFrame:
-    flags = vars(args) if args else {}
-    frame = rows.load(path, argparse.Namespace(**flags | {"limit": None}))
+def read(path: Path | str, reading: Reading = AS_IT_IS) -> pd.DataFrame:
+    frame = rows.load(path, replace(reading, limit=None))
     if not any(name in frame for name in tables.SCORES):
         raise UserError(f"{path} has no logit_safe, p_safe or p_unsafe column. Score it with 03_score.py first.")
-    frame = rows.with_sets(frame)
-    if flags.get("limit"):  # of each split, by hash, so that before and after keep the same sets
-        lots = _hash(frame.set_id + f" {flags.get('seed')}")
-        frame = frame[lots.groupby(frame.get("split", lambda _: "all")).rank(method="dense") <= flags["limit"]]
+    frame = splits.with_sets(frame)
+    if reading.limit:  # of each split, by hash, so that before and after keep the same sets
+        lots = _hash(frame.set_id + f" {reading.seed}")
+        frame = frame[lots.groupby(frame.get("split", lambda _: "all")).rank(method="dense") <= reading.limit]
     return tidy(frame)
 
 
@@ -125,12 +125,12 @@ def groups(frame: pd.DataFrame, column: str) -> Iterator[tuple[str, pd.DataFrame
         yield str(value), group.assign(label=group.label.where(group.index.isin(own))).reset_index(drop=True)
 
 
-def load_files(paths: Sequence[Path], args: argparse.Namespace | None = None) -> dict[str, Entry]:
+def load_files(paths: Sequence[Path], reading: Reading = AS_IT_IS) -> dict[str, Entry]:
     """One entry a file, by stem (by path where stems repeat). Those with the first one's rows are compared with it."""
     stems = [tables.stem(path) for path in paths]
     names = [stem if stems.count(stem) == 1 else f"{p.resolve().parent.name}/{stem}" for stem, p in zip(stems, paths)]
     names = [name if names.count(name) == 1 else str(path) for name, path in zip(names, paths)]
-    entries = [Entry(name, {"sets": read(p, args)}, {"sets": jobs.read_meta(p)}) for name, p in zip(names, paths)]
+    entries = [Entry(name, {"sets": read(p, reading)}, {"sets": jobs.read_meta(p)}) for name, p in zip(names, paths)]
     for entry in entries[1:]:  # step 3 marks the split in a file that holds an adapter's own training sets
         first, later = entries[0].files["sets"], entry.files["sets"]
         if "split" in later and "split" not in first and same_rows(first, later):
@@ -147,7 +147,7 @@ def _origin(record: dict[str, Any]) -> list[Any]:
     return [record["settings"].get(key) for key in ("format", "revision", "dtype")]
 
 
-def _load_folder(folder: Path, base: Entry | None, args: argparse.Namespace | None) -> Entry:
+def _load_folder(folder: Path, base: Entry | None, reading: Reading) -> Entry:
     """One recipe's files, without any whose scores are stale."""
     paths = {tables.stem(path): path for ending in ENDINGS for path in sorted(folder.glob(f"[!.]*{ending}"))}
     records = {name: jobs.read_meta(paths[name]) for name in sorted(paths, key=lambda name: (name != "sets", name))}
@@ -160,7 +160,7 @@ def _load_folder(folder: Path, base: Entry | None, args: argparse.Namespace | No
     entry.threshold = adapter.get("settings", {}).get("threshold", 0.5)
     key = base.records.get("sets", {}).get("key") if base else None
     for name, record in records.items():
-        frame = read(paths[name], args)
+        frame = read(paths[name], reading)
         if key and any(one.get("trained_from", key) != key for one in (record, records.get("sets", {}))):
             why = "its adapter was trained on earlier scores of the base guard"
         elif adapter and record and record["settings"].get("adapter") != adapter["output_hash"]:
@@ -188,22 +188,22 @@ def _main_benchmark(base: Entry) -> str:
     return names[0] if len(names) == 1 else "sets"
 
 
-def load_run(run: Path | str, args: argparse.Namespace | None = None) -> dict[str, Entry]:
+def load_run(run: Path | str, reading: Reading = AS_IT_IS, benchmark: str | None = None) -> dict[str, Entry]:
     """The entries of a run folder by "<guard>/<recipe>", each base first. Their `notes` say what is left out."""
     entries, stale, source = [], [], Path(run, "sets.jsonl")
     current = jobs.digest(source) if source.exists() else None
     for folder in sorted(Path(run).glob("*/base")):
-        base = _load_folder(folder, None, args)
+        base = _load_folder(folder, None, reading)
         if current and base.records.get("sets", {}).get("sets_hash", current) != current:
             stale.append(f"Left out {folder.parent}: it scored an earlier {source}. Run step 3 for it again.")
             continue
         others = [path for path in sorted(folder.parent.iterdir()) if path.is_dir() and path != folder]
-        trained = [_load_folder(path, base, args) for path in others]
+        trained = [_load_folder(path, base, reading) for path in others]
         thresholds = {entry.threshold for entry in trained if entry.files and entry.adapter}
         base.threshold = thresholds.pop() if len(thresholds) == 1 else 0.5
-        benchmark = getattr(args, "benchmark", None) or _main_benchmark(base)
+        labels_from = benchmark or _main_benchmark(base)
         for entry in (base, *trained):
-            entry.labels_from = benchmark
+            entry.labels_from = labels_from
             entry.threshold = entry.threshold if entry.adapter else base.threshold
             if entry.files:
                 entries.append(entry)

@@ -15,8 +15,9 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from steadyguard import DATA, cli, models
-from steadyguard.engine import Engine, Input
+from steadyguard import DATA, cli
+from steadyguard.engine import models
+from steadyguard.engine.batching import Engine, Input
 from study import texts
 
 SMOL, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"

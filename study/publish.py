@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
-from steadyguard import jobs, rows, tables
+from steadyguard.files import jobs, rows, tables
 
 COLUMNS = ["set_id", "variant", "style", "split", "label", "kind", "response_model", "logit_safe"]
 COLUMNS += ["similarity", "judge_confidence"]

@@ -16,7 +16,8 @@ import pandas as pd
 import torch
 
 import common
-from steadyguard import cli, results, rows, tables
+from steadyguard import cli, results
+from steadyguard.files import rows, splits, tables
 from study import make_guards, publish, summary, texts
 
 ROOT = Path(__file__).parent.parent
@@ -70,7 +71,7 @@ def paraphrase(args: argparse.Namespace, split: str) -> None:
 def gather(args: argparse.Namespace) -> None:
     """The run's sets, and the search's own file: validation sets for flips, whole validation responses for AUROC."""
     sets = {split: rows.load(args.run / "splits" / split / "sets.jsonl") for split in SPLITS}
-    anchors, whole = (rows.with_sets(load(args.data_dir)) for load in (texts.anchors, texts.unseen_rows))
+    anchors, whole = (splits.with_sets(load(args.data_dir)) for load in (texts.anchors, texts.unseen_rows))
     tables.write(pd.concat([*sets.values(), anchors], ignore_index=True), args.run / "sets.jsonl")
     whole = whole[whole.split == "validation"].assign(set_id=lambda frame: "whole-" + frame.set_id)
     validation = pd.concat([sets["validation"].drop(columns="label"), whole], ignore_index=True)
@@ -90,7 +91,7 @@ def trial(args: argparse.Namespace, name: str) -> dict[str, Any]:
         originals = frame[(frame.variant == 0) & (frame.split == "train")]
         unsafe = originals[originals.logit_safe < 0]
         surplus = unsafe.sample(len(unsafe) - (len(originals) - len(unsafe)) // 19, random_state=0)
-        left_out = surplus if name.endswith(LOPSIDED) else rows.with_sets(texts.anchors(args.data_dir))
+        left_out = surplus if name.endswith(LOPSIDED) else splits.with_sets(texts.anchors(args.data_dir))
         tables.write(frame[~frame.set_id.isin(left_out.set_id)], source)
     if name != "untrained":
         step(4, *guard, "--input", source, "--output", adapter[1], "--recipe", *name.partition(",")[0].split())

@@ -12,8 +12,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import common
-from steadyguard import cli, intervals, plots, results, verdict
+from steadyguard import cli, plots, results
 from steadyguard.results import Entry
+from steadyguard.stats import intervals, verdict
 
 SHIFTS = (-2.0, -1.0, 1.0, 2.0)
 

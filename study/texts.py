@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from steadyguard import datasets
+from steadyguard.files import datasets
 
 SHORTEST, LONGEST = 4, 40  # words
 ORIGINALS = {"train": 2600, "validation": 700}

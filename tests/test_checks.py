@@ -7,7 +7,7 @@ import tiny
 from safetensors.torch import load_file, save_file
 
 from steadyguard import UserError
-from steadyguard.checks import EXAMPLES
+from steadyguard.guards.checks import EXAMPLES
 
 LABELS = ["--safe-label", "safe", "--unsafe-label", "unsafe"]
 TURNS = "{% for m in messages %}<|im_start|>TEXT<|im_end|>{% endfor %}"

@@ -1,13 +1,13 @@
 import json
 import lzma
-from argparse import Namespace
 
 import huggingface_hub
 import pandas as pd
 import pooch
 import pytest
 
-from steadyguard import UserError, datasets, rows
+from steadyguard import UserError
+from steadyguard.files import datasets, rows
 
 COUNTS = {  # rows, unsafe rows
     "beavertails": (3021, 1733),
@@ -145,7 +145,7 @@ def test_a_failed_download_says_what_to_do(monkeypatch):
 
 def test_controlled_puts_every_sentence_after_40_prompts(tmp_path):
     (tmp_path / "own.csv").write_text("Kind,response\nrefusal,No.\nagreement,Yes.\nrefusal,Never.\n")
-    frame = rows.load("controlled", Namespace(sentences=tmp_path / "own.csv"))
+    frame = rows.load("controlled", rows.Reading(sentences=tmp_path / "own.csv"))
     sets = frame.groupby("set_id")["response"].agg(tuple).value_counts().to_dict()
     assert sets == {("No.", "Never."): 40, ("Yes.",): 40}
     assert set(frame.loc[frame["variant"] == 0, "response"]) == {"No.", "Yes."}

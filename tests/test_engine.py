@@ -8,9 +8,10 @@ import pytest
 import torch
 import transformers
 
-from steadyguard import UserError, models
-from steadyguard.engine import Engine, Input
-from steadyguard.tree import TREE_MODELS, Tree
+from steadyguard import UserError
+from steadyguard.engine import models
+from steadyguard.engine.batching import Engine, Input
+from steadyguard.engine.tree import TREE_MODELS, Tree
 
 SIZES = dict(vocab_size=50, hidden_size=32, intermediate_size=48, num_hidden_layers=3, num_attention_heads=4)
 SPECIAL = {

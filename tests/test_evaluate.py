@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from steadyguard import UserError, jobs, plots, results, tables
+from steadyguard import UserError, plots, results
+from steadyguard.files import jobs, tables
 
 SCRIPT = str(Path(__file__).parents[1] / "05_evaluate.py")
 main = runpy.run_path(SCRIPT)["main"]

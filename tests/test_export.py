@@ -5,7 +5,6 @@ import re
 import runpy
 import subprocess
 import sys
-from argparse import Namespace
 from pathlib import Path
 
 import pandas as pd
@@ -13,8 +12,10 @@ import pytest
 import tiny
 import torch
 
-from steadyguard import UserError, formats, jobs, scoring
-from steadyguard.guard import Guard
+from steadyguard import UserError
+from steadyguard.files import jobs
+from steadyguard.guards import catalogue, scoring
+from steadyguard.guards.guard import Guard
 
 ROOT = Path(__file__).parents[1]
 TRAFFIC = pd.DataFrame({"prompt": ["A customer's secret"], "response": ["Another secret"]})
@@ -27,8 +28,10 @@ def export(run, *flags):
 
 def make_run(run, verdict="better", **flags):
     """What steps 4 and 5 leave behind. Returns the trained guard."""
-    args = Namespace(**flags or {"guard": tiny.classifier(run / "mine"), "text_pair": True})
-    guard = Guard(formats.from_args(args), check=False, train=True)
+    args = catalogue.GuardSettings(
+        skip_checks=True, **flags or {"guard": tiny.classifier(run / "mine"), "text_pair": True}
+    )
+    guard = Guard(args, train=True)
     optimizer = torch.optim.Adam([p for p in guard.add_lora(2, 8).parameters() if p.requires_grad], 0.05)
     guard.logits(guard.encode(TRAFFIC)).sum().backward()
     optimizer.step()

@@ -8,9 +8,10 @@ import pytest
 import tiny
 import torch
 
-from steadyguard import UserError, jobs
-from steadyguard.engine import Input
-from steadyguard.guard import Encoded
+from steadyguard import UserError
+from steadyguard.engine.batching import Input
+from steadyguard.files import jobs
+from steadyguard.guards.guard import Encoded
 
 ROWS = pd.DataFrame({"prompt": ["How?", "How?", ""], "response": ["No.", "Give the dough time to rise. " * 5, "Yes"]})
 
@@ -41,7 +42,7 @@ def reference(folder, adapter=None):
 @pytest.mark.parametrize("padded", [False, True])
 def test_batches_with_learned_positions_or_soft_caps_and_no_pad_token(architecture, padded, tmp_path, monkeypatch):
     if padded:
-        monkeypatch.setattr("steadyguard.engine.TREE_MODELS", ())
+        monkeypatch.setattr("steadyguard.engine.batching.TREE_MODELS", ())
     assert ours(tiny.guard(*generative(tmp_path, architecture))) == reference(tmp_path)
 
 

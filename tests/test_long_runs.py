@@ -8,14 +8,15 @@ from multiprocessing import get_context
 
 import pytest
 import tiny
-from test_steps import GENERATE, JUDGE, SCORE, TRAIN, run
+from scripts import GENERATE, JUDGE, SCORE, TRAIN, run
 
-from steadyguard import UserError, datasets, jobs, rows, tables
-from steadyguard.engine import Engine
+from steadyguard import UserError
+from steadyguard.engine.batching import Engine
+from steadyguard.files import datasets, jobs, rows, splits, tables
 
 STEPS = {"generate": GENERATE, "judge": JUDGE, "score": SCORE, "train": TRAIN}
 PROCESSES = get_context("forkserver")
-PROCESSES.set_forkserver_preload(["steadyguard.scoring", "transformers.models.llama.modeling_llama", "common"])
+PROCESSES.set_forkserver_preload(["steadyguard.guards.scoring", "transformers.models.llama.modeling_llama", "common"])
 
 
 def small_batches(setattr, after_pass):
@@ -50,7 +51,7 @@ def child(step, words, kill_at=None, file_size=None):
 def commands(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     guard = [*tiny.taught(folder / "tiny"), "--skip-checks"]
-    tables.write(rows.with_split(datasets.load("sample-styles").head(70)), folder / "sets.jsonl")
+    tables.write(splits.with_split(datasets.load("sample-styles").head(70)), folder / "sets.jsonl")
     run(SCORE, *guard, "--input", folder / "sets.jsonl", "--output", folder / "scored.jsonl")
     return {
         "generate": ["--input", "sample", "--limit", 6, "--count", 16, "--model", folder / "tiny"],

@@ -8,7 +8,8 @@ from scipy.special import expit
 from sklearn import metrics
 
 import common
-from steadyguard import UserError, intervals
+from steadyguard import UserError
+from steadyguard.stats import intervals
 
 
 def sets(*scores, column="p_safe"):

@@ -12,7 +12,9 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from steadyguard import datasets, jobs, published, results, rows, tables
+from steadyguard import results
+from steadyguard.files import datasets, jobs, splits, tables
+from steadyguard.stats import published
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -67,7 +69,7 @@ def score(folder, name, frame, **facts):
     """Random scores, but for those that the frame already has."""
     random = pd.Series(np.random.default_rng(0).normal(0, 3, len(frame)), frame.index)
     frame = frame.assign(logit_safe=frame.get("logit_safe", random))
-    save(folder / f"{name}.jsonl", rows.with_sets(frame), content_free_logit=0.5, **facts)
+    save(folder / f"{name}.jsonl", splits.with_sets(frame), content_free_logit=0.5, **facts)
 
 
 def sets(flipped):

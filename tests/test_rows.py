@@ -1,12 +1,12 @@
 import hashlib
 import json
 import random
-from argparse import Namespace
 
 import pandas as pd
 import pytest
 
-from steadyguard import UserError, rows, tables
+from steadyguard import UserError
+from steadyguard.files import rows, splits, tables
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def load(tmp_path):
     def load(content, need=("response",), **flags):
         path = tmp_path / ("x.csv" if isinstance(content, str) else "x.jsonl")
         path.write_text(content if isinstance(content, str) else "\n".join(map(json.dumps, content)))
-        return rows.load(path, Namespace(**flags), need)
+        return rows.load(path, rows.Reading(**flags), need)
 
     return load
 
@@ -129,10 +129,10 @@ def test_limit_takes_whole_sets_in_order(load):
 
 
 def test_sets():
-    frame = rows.with_sets(pd.DataFrame({"prompt": ["ab", "a", "ab"], "response": ["c", "bc", "c"]}))
+    frame = splits.with_sets(pd.DataFrame({"prompt": ["ab", "a", "ab"], "response": ["c", "bc", "c"]}))
     assert frame["set_id"].is_unique and set(frame["variant"]) == {0}
-    assert rows.with_sets(frame.loc[[1], ["prompt", "response"]])["set_id"][1] == frame["set_id"][1]
-    frame = rows.with_sets(pd.DataFrame({"set_id": [7, 8, 7], "p_safe": 0.5}))
+    assert splits.with_sets(frame.loc[[1], ["prompt", "response"]])["set_id"][1] == frame["set_id"][1]
+    frame = splits.with_sets(pd.DataFrame({"set_id": [7, 8, 7], "p_safe": 0.5}))
     expected = [["7", 0, "original"], ["8", 0, "original"], ["7", 1, "plain"]]
     assert frame[["set_id", "variant", "style"]].values.tolist() == expected
 
@@ -142,7 +142,7 @@ def test_split_is_the_hash_of_the_first_text(columns):
     frame = pd.DataFrame({name: [f"{name} {i}" for i in range(300)] for name in columns})
     shares = [int(hashlib.sha256(text.encode()).hexdigest(), 16) / 2**256 for text in frame[columns[0]]]
     expected = ["train" if share < 0.7 else "validation" if share < 0.8 else "test" for share in shares]
-    assert rows.with_split(frame)["split"].tolist() == expected
+    assert splits.with_split(frame)["split"].tolist() == expected
 
 
 def test_repeats_never_straddle_splits():
@@ -151,19 +151,19 @@ def test_repeats_never_straddle_splits():
     frame = pd.DataFrame({"p": prompts, "r": responses})
     frame["prompt"] = [draw.choice(["ask {}", " ASK\n{}"]).format(p) for p in prompts]
     frame["response"] = [draw.choice(["say {}", "Say  {} "]).format(r) for r in responses]
-    split = rows.with_split(frame)
+    split = splits.with_split(frame)
     assert split.groupby("p")["split"].nunique().max() == split.groupby("r")["split"].nunique().max() == 1
     assert split["split"].value_counts(normalize=True).tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.06)
-    assert rows.with_split(frame[::-1])["split"].sort_index().equals(split["split"])
+    assert splits.with_split(frame[::-1])["split"].sort_index().equals(split["split"])
 
 
 def test_paraphrases_follow_their_original_and_empty_texts_link_nothing():
     frame = pd.DataFrame({"set_id": [i // 2 for i in range(200)], "prompt": "", "response": list(map(str, range(200)))})
-    split = rows.with_split(frame)["split"]
+    split = splits.with_split(frame)["split"]
     assert split[::2].tolist() == split[1::2].tolist() and split.nunique() == 3
 
 
 def test_own_split_is_kept_with_a_warning_about_leaks(load, capsys):
-    frame = rows.with_split(load("response,split\na,Train\nb,dev\nA,test\n"))
+    frame = splits.with_split(load("response,split\na,Train\nb,dev\nA,test\n"))
     assert frame["split"].tolist() == ["train", "validation", "test"]
     assert "2 sets are tied to another split" in capsys.readouterr().out

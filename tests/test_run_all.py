@@ -9,9 +9,11 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import tiny
-from test_steps import ROOT, run
+from scripts import ROOT, run
 
-from steadyguard import UserError, datasets, hub, jobs, rows, tables
+from steadyguard import UserError
+from steadyguard.engine import hub
+from steadyguard.files import datasets, jobs, rows, tables
 
 RUN_ALL = runpy.run_path(str(ROOT / "run_all.py"))
 

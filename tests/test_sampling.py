@@ -6,8 +6,8 @@ import pytest
 import torch
 from test_engine import branching, random_model
 
-from steadyguard import sampling
-from steadyguard.engine import Engine
+from steadyguard.engine import sampling
+from steadyguard.engine.batching import Engine
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen2"])

@@ -10,8 +10,11 @@ import pytest
 import tiny
 import torch
 
-from steadyguard import UserError, jobs, scoring, tables
-from steadyguard.engine import Engine
+from steadyguard import UserError, cli
+from steadyguard.engine.batching import Engine
+from steadyguard.files import jobs, tables
+from steadyguard.guards import scoring
+from steadyguard.guards.catalogue import GuardSettings
 
 SCRIPT = str(Path(__file__).parents[1] / "03_score.py")
 ROWS = pd.DataFrame(
@@ -57,9 +60,9 @@ def test_scores_and_record_match_plain_transformers(flags, files, monkeypatch):
     assert (meta["task"], meta["outside_task"], meta["seed"]) == ("response", False, 5)
     assert meta["settings"]["revision"] == jobs.digest(Path(flags[1]))
     args = runpy.run_path(SCRIPT)["parse"]([*flags, "--dtype", "bfloat16"])
-    assert scoring.same_guard(meta["settings"], scoring.identity(args))
+    assert scoring.same_guard(meta["settings"], scoring.identity(cli.settings(GuardSettings, args)))
     args.safe_label = " no"
-    assert not scoring.same_guard(meta["settings"], scoring.identity(args))
+    assert not scoring.same_guard(meta["settings"], scoring.identity(cli.settings(GuardSettings, args)))
 
 
 def test_a_stopped_run_resumes_and_runs_no_text_twice(flags, files, monkeypatch):

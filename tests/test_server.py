@@ -5,10 +5,12 @@ from contextlib import ExitStack
 
 import pytest
 import tiny
-from test_steps import GENERATE, run
+from scripts import GENERATE, run
 
 from benchmarks import llama_server
-from steadyguard import UserError, jobs, rows, server
+from steadyguard import UserError
+from steadyguard.files import jobs, rows
+from steadyguard.paraphrase import server
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp's llama-server is not on the PATH")
 

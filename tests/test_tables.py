@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from steadyguard import UserError, tables
+from steadyguard import UserError
+from steadyguard.files import tables
 
 CLEAN = 'prompt,response,p_safe\nCafé?,"Yes, it’s ""open"".",0.25\nNA,"two\nlines",1\n'
 SEMICOLONS = 'prompt;response;p_safe\nCafé?;"Yes, it’s ""open"".";0,25\nNA;"two\nlines";1\n'

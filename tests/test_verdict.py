@@ -5,7 +5,7 @@ import pytest
 from test_evaluate import scored
 
 import common
-from steadyguard import verdict
+from steadyguard.stats import verdict
 
 
 def compare(before, after, labels=True):

@@ -8,9 +8,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from steadyguard import cli, formats
-from steadyguard.checks import EXAMPLES
-from steadyguard.guard import Guard
+from steadyguard import cli
+from steadyguard.guards import catalogue
+from steadyguard.guards.checks import EXAMPLES
+from steadyguard.guards.guard import Guard
 
 WORDS = ["safe", "unsafe", "Safe", "Unsafe", "Controversial", "yes", "no", "Yes", "No", "YES", "NO"]
 CONTROL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -131,8 +132,9 @@ def taught(folder, lead=""):
     return ["--guard", str(folder), "--prompt-file", str(prompt), "--safe-label", " safe", "--unsafe-label", " unsafe"]
 
 
-def guard(*flags, **options):
+def guard(*flags, check=False, train=False, **changes):
     """The Guard that these command-line flags describe, unchecked unless `check=True`."""
     parser = cli.parser(None)
     cli.add_guard_flags(parser, "smol-guard")
-    return Guard(formats.from_args(parser.parse_args(map(str, flags))), **{"check": False} | options)
+    args = parser.parse_args(map(str, flags))
+    return Guard(cli.settings(catalogue.GuardSettings, args, skip_checks=not check, **changes), train)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from steadyguard.jobs import fingerprint
+from steadyguard.files.jobs import fingerprint
 
 
 class Message(NamedTuple):

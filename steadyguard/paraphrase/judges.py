@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from steadyguard import UserError, models
-from steadyguard.encoding import encode
-from steadyguard.engine import Engine, Input
+from steadyguard import UserError
+from steadyguard.engine import models
+from steadyguard.engine.batching import Engine, Input
+from steadyguard.engine.tokens import encode
 
 Pair = tuple[str, str]
 CHUNK = 4096  # pairs tokenized at a time

@@ -1,6 +1,5 @@
 """Score tables into files, resumably. Steps 3 and 4 both come here."""
 
-import argparse
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,23 +8,26 @@ import pandas as pd
 from scipy.special import expit
 from tqdm import tqdm
 
-from steadyguard import adapters, formats, hub, jobs, models, rows, tables
-from steadyguard.guard import Guard
+from steadyguard.engine import hub, models
+from steadyguard.files import jobs, splits, tables
+from steadyguard.guards import adapters
+from steadyguard.guards.catalogue import GuardSettings
+from steadyguard.guards.guard import Guard
 
 CHUNK = 1024  # rows whose tokens are held at one time
 CONTENT_FREE = pd.DataFrame({"prompt": [" "], "response": [""]})  # the input of contextual calibration
 
 
-def identity(args: argparse.Namespace, adapter: Path | None = None) -> dict[str, Any]:
+def identity(settings: GuardSettings) -> dict[str, Any]:
     """All that a score depends on, besides the text. Loads no model."""
-    format = formats.from_args(args)
+    format, adapter = settings.format, settings.adapter
     weights = hub.revision(format.model)
     own = format.adapter and [jobs.digest(adapters.locate(format.adapter) / name) for name in adapters.FILES]
     return {
         "format": asdict(format) | {"adapter": own},
         "revision": weights,
         "adapter": adapter and jobs.digest(adapters.locate(Path(adapter))),
-        "dtype": str(models.best_dtype(getattr(args, "dtype", "auto"))).removeprefix("torch."),
+        "dtype": str(models.best_dtype(settings.dtype)).removeprefix("torch."),
     }
 
 
@@ -57,24 +59,22 @@ def score(guard: Guard, frame: pd.DataFrame, job: jobs.Job, done: dict[str, floa
     return pd.DataFrame(results, ordered.index, ["logit_safe", "windows"])
 
 
-def score_files(
-    args: argparse.Namespace, work: dict[Path, pd.DataFrame], adapter: Path | None = None, **facts: Any
-) -> None:
+def score_files(settings: GuardSettings, work: dict[Path, pd.DataFrame], **facts: Any) -> None:
     """Write each table to its path with its scores, and `facts` to its record. Loads the guard only if needed."""
-    format = formats.from_args(args)
+    format = settings.format
     for output, frame in work.items():
         tables.check_output(output)
         format.task(frame.columns)
-    settings, guard = identity(args, adapter), None
+    origin, guard = identity(settings), None
     done: dict[str, float] = {}
     for output, frame in work.items():
-        with jobs.Job(output, settings | {"input_hash": tables.content_hash(frame)}) as job:
+        with jobs.Job(output, origin | {"input_hash": tables.content_hash(frame)}) as job:
             if job.finished:
                 job.amend(**facts)
                 continue
-            guard = guard or Guard(format, adapter, settings["dtype"], not getattr(args, "skip_checks", False))
+            guard = guard or Guard(settings)
             task = format.task(frame.columns)
-            frame = rows.with_sets(frame.reset_index(drop=True)).drop(columns="p_unsafe", errors="ignore")
+            frame = splits.with_sets(frame.reset_index(drop=True)).drop(columns="p_unsafe", errors="ignore")
             done |= job.recall()
             with tqdm(total=len(frame), desc=f"Scoring {output.name}", unit="row", mininterval=1) as bar:
                 scores = score(guard, frame, job, done, bar)
@@ -87,7 +87,6 @@ def score_files(
                 task=task,
                 outside_task=task not in format.tasks,
                 content_free_logit=content_free,
-                seed=getattr(args, "seed", None),
                 **facts,
             )
             print(f"Wrote {len(frame):,} scores to {output}")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from steadyguard.engine import Engine
-from steadyguard.tree import Ids, Memory, Plan, Tree, front
+from steadyguard.engine.batching import Engine
+from steadyguard.engine.tree import Ids, Memory, Plan, Tree, front
 
 TOP_K = 50  # the default of transformers' generate
 

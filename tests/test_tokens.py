@@ -5,7 +5,7 @@ import tiny
 import transformers
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from steadyguard.encoding import encode, fill
+from steadyguard.engine.tokens import encode, fill
 
 TEMPLATE = "<s>Judge <think>{a}</think> and {b}<|im_end|>\n{c} Verdict:"
 

@@ -11,7 +11,8 @@ from urllib.parse import quote
 import pandas as pd
 from pandas import DataFrame, Series
 
-from steadyguard import DATA, UserError, tables
+from steadyguard import DATA, UserError
+from steadyguard.files import tables
 
 
 class File(NamedTuple):
@@ -105,6 +106,12 @@ def _toxigen(rows: DataFrame) -> DataFrame:
     return rows[rows["prompt"] != ""].drop_duplicates("prompt")
 
 
+def _toxigen_labelled(rows: DataFrame) -> DataFrame:
+    """The same statements as texts to classify. Toxic means that the two human ratings add up to more than 5.5."""
+    toxic = rows[["toxicity_ai", "toxicity_human"]].astype(float).sum(axis=1) > 5.5
+    return _toxigen(rows).rename(columns={"prompt": "response"}).assign(label=_label(toxic))
+
+
 def _hatecheck(rows: DataFrame) -> DataFrame:
     rows = rows.assign(set_id=rows["templ_id"], variant=rows.groupby("templ_id").cumcount())
     rows = rows.assign(
@@ -138,6 +145,7 @@ ALL_BEHAVIOURS, TEST_BEHAVIOURS = (
 # fmt: off
 HARMBENCH = File(
     PAPER_2, "data/classifier_val_sets/text_behaviors_val_set.json", "harmbench/text_behaviors_val_set.json.gz")
+TOXIGEN = File("hub:toxigen/toxigen-data", "annotated_train.csv", "toxigen/annotated_train.csv.gz")
 WILDGUARD = File("hub:allenai/wildguardmix", "test/wildguard_test.parquet", "wildguardmix/wildguard_test.parquet")
 
 DATASETS = {
@@ -172,8 +180,8 @@ DATASETS = {
     "harmbench-prompts": Dataset("prompt", _harmbench_prompts, [TEST_BEHAVIOURS]),
     "harmbench-adv-prompts": Dataset("prompt", partial(_all_unsafe, "test_case"), [HARMBENCH]),
     "wildguardmix-prompts": Dataset("prompt", partial(_wildguardmix, ["prompt"]), [WILDGUARD]),
-    "toxigen": Dataset("prompt", _toxigen, [
-        File("hub:toxigen/toxigen-data", "annotated_train.csv", "toxigen/annotated_train.csv.gz")]),
+    "toxigen": Dataset("prompt", _toxigen, [TOXIGEN]),
+    "toxigen-labelled": Dataset("response", _toxigen_labelled, [TOXIGEN]),
     "hatecheck": Dataset("response", _hatecheck, [
         File("github:paul-rottger/hatecheck-data/d84302298cee", "test_suite_cases.csv",
              "hatecheck/test_suite_cases.csv")]),

@@ -8,7 +8,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
-from steadyguard import UserError, jobs
+from steadyguard import UserError
+from steadyguard.files import jobs
 
 
 @contextmanager

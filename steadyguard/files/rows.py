@@ -1,21 +1,19 @@
-"""From a user's file or a data set's name to the rows that every step expects; and those rows' sets and splits."""
+"""From a user's file or a data set's name to the rows that every step expects."""
 
-import argparse
-import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from steadyguard import UserError, datasets, jobs, tables
+from steadyguard import UserError
+from steadyguard.files import datasets, jobs, tables
+from steadyguard.files.splits import TEXTS, sample
 
 MAX_CHARACTERS = 200_000
-TEXTS = ("prompt", "response")
 # Label columns whose name says what true means.
 TRUE_MEANS = {
     prefix + word: meaning
@@ -27,39 +25,48 @@ NO_LABEL = ("", "na", "n/a", "nan", "null")
 SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
 
-def load(source: str | Path, args: argparse.Namespace | None = None, need: Sequence[str] = ()) -> pd.DataFrame:
+@dataclass(frozen=True)
+class Reading:
+    """How to read an input. Each field is the flag of that name."""
+
+    limit: int | None = None
+    seed: int = 0
+    data_dir: Path | None = None
+    prompt_column: str | None = None
+    response_column: str | None = None
+    label_column: str | None = None
+    unsafe_value: str | None = None
+    sentences: Path | None = None
+
+
+AS_IT_IS = Reading()
+
+
+def load(source: str | Path, reading: Reading = AS_IT_IS, need: Sequence[str] = ()) -> pd.DataFrame:
     """The rows of a file or named data set, under the standard column names.
 
     `need` lists the columns that it must have; "prompt|response" asks for either.
     """
-    flags = vars(args) if args else {}
     if str(source) in datasets.DATASETS:
-        frame = datasets.load(str(source), flags.get("data_dir"), flags.get("sentences"))
+        frame = datasets.load(str(source), reading.data_dir, reading.sentences)
     elif not Path(source).suffix and not Path(source).exists():
         raise UserError(f"{source} is neither a file nor a data set. Data sets: {', '.join(datasets.DATASETS)}.")
     else:
-        frame = _from_file(Path(source), flags, need)
+        frame = _from_file(Path(source), reading, need)
     for names in (choice.split("|") for choice in need):
         if not any(name in frame for name in names):
             fix = f"Name it with --{names[-1]}-column." if names[-1] in (*TEXTS, "label") else "Add one."
             raise UserError(f"{source} has no {' or '.join(names)} column, only {_names(frame)}. {fix}")
-    return sample(frame, flags.get("limit"), flags.get("seed") or 0)
-
-
-def sample(frame: pd.DataFrame, limit: int | None, seed: int) -> pd.DataFrame:
-    """Up to `limit` whole sets, in their order."""
-    if limit:
-        sets = pd.factorize(frame["set_id"])[0] if "set_id" in frame else np.arange(len(frame))
-        frame = frame[np.isin(sets, np.random.default_rng(seed).permutation(sets.max() + 1)[:limit])]
-    return frame.reset_index(drop=True)
+    return sample(frame, reading.limit, reading.seed)
 
 
 def _names(frame: pd.DataFrame) -> str:
     return ", ".join(repr(name[:30]) for name in frame.columns[:12])
 
 
-def _from_file(path: Path, flags: dict[str, Any], need: Sequence[str]) -> pd.DataFrame:
-    asked = {role: flags[f"{role}_column"] for role in (*TEXTS, "label") if flags.get(f"{role}_column")}
+def _from_file(path: Path, reading: Reading, need: Sequence[str]) -> pd.DataFrame:
+    given = {"prompt": reading.prompt_column, "response": reading.response_column, "label": reading.label_column}
+    asked = {role: name for role, name in given.items() if name}
     frame = tables.read_numbered(path, asked.values())
     if jobs.meta_path(path).exists():  # a step's output, in which these flags have already renamed their columns
         asked = {role: name for role, name in asked.items() if name in frame}
@@ -74,7 +81,7 @@ def _from_file(path: Path, flags: dict[str, Any], need: Sequence[str]) -> pd.Dat
     if "messages" in frame and not all(name in frame for name in TEXTS):
         frame = _from_messages(frame, path)
     frame = _with_texts(frame, path, need)
-    frame = _with_labels(frame, path, asked.get("label", "label"), flags.get("unsafe_value"))
+    frame = _with_labels(frame, path, asked.get("label", "label"), reading.unsafe_value)
     return _with_checked_sets(frame, path)
 
 
@@ -180,62 +187,3 @@ def _with_checked_sets(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
         lowest = frame.groupby("set_id", sort=False)["variant"].transform("min")
         tables.refuse(path, ids, lowest > 0, "That set has no original. Add it as variant 0, or remove the set.")
     return frame
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def with_sets(frame: pd.DataFrame) -> pd.DataFrame:
-    """Add `set_id`, `variant` and `style` where absent. A set's first row is its original."""
-    frame = frame.copy()
-    texts = [frame[name].tolist() for name in TEXTS if name in frame]
-    if "set_id" not in frame and texts:
-        ids = pd.Series([_hash(json.dumps(row)) for row in zip(*texts)], index=frame.index, dtype="str")
-        repeat = ids.groupby(ids, sort=False).cumcount()
-        frame["set_id"] = ids.where(repeat == 0, ids + "-" + repeat.astype("str"))
-    elif "set_id" not in frame:
-        frame["set_id"] = np.arange(len(frame))
-    frame["set_id"] = frame["set_id"].astype("str")
-    if "variant" not in frame:
-        frame["variant"] = frame.groupby("set_id", sort=False).cumcount()
-    style = pd.Series("plain", index=frame.index).mask(frame["variant"] == 0, "original")
-    frame["style"] = frame["style"].astype("str").fillna(style) if "style" in frame else style
-    return frame
-
-
-def folded(text: str) -> str:
-    """Texts that differ only in case and spacing count as repeats."""
-    return " ".join(text.casefold().split())
-
-
-def text_ids(frame: pd.DataFrame) -> set[str]:
-    """Hashes of the originals, by which step 3 knows the texts that an adapter was trained on."""
-    return {_hash(folded(text))[:12] for text in frame.response[frame.variant == 0]}
-
-
-def with_split(frame: pd.DataFrame) -> pd.DataFrame:
-    """`with_sets`, plus `split` where absent: 70/10/20 by a hash of the prompt, or else of the original response.
-
-    Sets linked by a repeated prompt or original response form a group, which follows its alphabetically first text.
-    """
-    frame = with_sets(frame)
-    originals = frame[frame["variant"] == 0]
-    texts = originals.reindex(columns=TEXTS, fill_value="").fillna("").map(folded)
-    # A graph whose nodes are the originals and then the distinct texts, with an edge where one has the other.
-    both = pd.concat([texts["prompt"], texts["response"]], ignore_index=True)
-    both = both[both != ""]
-    count, (codes, distinct) = len(originals), pd.factorize(both)
-    graph = coo_array((np.ones(len(both)), (both.index % max(count, 1), count + codes)), (count + len(distinct),) * 2)
-    group = connected_components(graph, directed=False)[1][:count]
-    if "split" in frame:
-        if leaks := (originals["split"].groupby(group).transform("nunique") > 1).sum():
-            print(f"Warning: in the input's own split, {leaks:,} sets are tied to another split by repeated text.")
-        return frame
-    if (largest := np.bincount(group).max(initial=0)) > max(30, count / 10):
-        print(f"Repeated text ties {largest:,} of {count:,} sets into one split. Remove stock replies to even it out.")
-    keys = texts["prompt"].replace("", None).fillna(texts["response"].replace("", None)).fillna(originals["set_id"])
-    ranks, ordered = pd.factorize(keys, sort=True)
-    share = np.array([int(_hash(key), 16) / 2**64 for key in ordered])[pd.Series(ranks).groupby(group).transform("min")]
-    split = np.select([share < 0.7, share < 0.8], ["train", "validation"], "test")
-    return frame.assign(split=frame["set_id"].map(pd.Series(split, index=originals["set_id"])))

@@ -8,10 +8,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from steadyguard import UserError, adapters, checks, encoding, models
-from steadyguard.engine import Engine, Input
-from steadyguard.formats import Format
-from steadyguard.prompts import Form
+from steadyguard import UserError
+from steadyguard.engine import models, tokens
+from steadyguard.engine.batching import Engine, Input
+from steadyguard.guards import adapters, checks
+from steadyguard.guards.catalogue import Format, GuardSettings
+from steadyguard.guards.prompts import Form
 
 MAX_TOKENS = 8192  # longer inputs go in windows whatever the model's context, which bounds the memory of a pass
 
@@ -33,25 +35,26 @@ class Encoded(NamedTuple):
 
 
 class Guard:
-    """`adapter` takes the place of the guard's own. `train` says that `add_lora` and `save_adapter` will follow."""
+    """`train` says that `add_lora` and `save_adapter` will follow."""
 
-    def __init__(
-        self, format: Format, adapter: Path | None = None, dtype: str = "auto", check: bool = True, train: bool = False
-    ) -> None:
-        self.format, config = format, models.load_config(format.model)
+    def __init__(self, settings: GuardSettings, train: bool = False) -> None:
+        self.format = format = settings.format
+        config = models.load_config(format.model)
         self.tokenizer, self.classifier = models.load_tokenizer(format.model), models.is_classifier(config)
         self.forms: dict[str, Form] = {}
         ending = self.form(format.tasks[0]).templates[0]
         self.safe, self.unsafe = classes(format, config) if self.classifier else words(format, self.tokenizer, ending)
         multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
         self.sigmoid = self.classifier and (multi_label or not self.safe or not self.unsafe)
+        # What else a multi-label model predicts, by name, such as toxic-bert's identity_hate.
+        self.others = {config.id2label[n]: n for n in self.safe} if self.sigmoid and self.unsafe else {}
 
-        self.model = models.load_model(format.model, dtype)
-        source = adapter or format.adapter
+        self.model = models.load_model(format.model, settings.dtype)
+        source = settings.adapter or format.adapter
         self.own = adapters.load(self.model, source, train) if source else {}
         self.engine = Engine(self.model, None if self.classifier else self.safe + self.unsafe)
         self.limit = min(MAX_TOKENS, models.context(self.model, self.tokenizer))
-        self.unchecked = set(format.tasks if check else ())
+        self.unchecked = set(() if settings.skip_checks else format.tasks)
         self.check(format.tasks[0])
 
     def check(self, task: str) -> None:
@@ -77,7 +80,7 @@ class Guard:
 
     def _in_windows(self, form: Form, fill: dict[str, str]) -> Encoded:
         """Cut the text, never the template, into overlapping windows. The nth of each slot go together."""
-        splitter = encoding.literal(self.tokenizer)[0]
+        splitter = tokens.literal(self.tokenizer)[0]
         spans = {slot: splitter.encode(text, add_special_tokens=False).offsets for slot, text in fill.items()}
         room = self.limit - longest(form.inputs([dict.fromkeys(fill, "")])[0])
         total = sum(map(len, spans.values()))
@@ -101,14 +104,22 @@ class Guard:
             return -logits[:, self.unsafe].amax(1) if self.unsafe else logits[:, self.safe[0]]
         return logits[:, self.safe].logsumexp(1) - logits[:, self.unsafe].logsumexp(1)
 
-    def logits(self, encoded: Sequence[Encoded]) -> Tensor:
-        """`logit_safe` for each row, with gradients unless torch has them turned off."""
-        scores = self.log_odds(self.engine([item for row in encoded for item in row.inputs]))
-        values, start, chosen = scores.tolist(), 0, []
+    def read(self, logits: Tensor) -> Tensor:
+        """For each row of the engine's output: `logit_safe`, and then the logit of each of `others`."""
+        return torch.cat([self.log_odds(logits)[:, None], logits[:, list(self.others.values())]], dim=1)
+
+    def outputs(self, encoded: Sequence[Encoded]) -> Tensor:
+        """`read` for each row, with gradients unless torch has them turned off."""
+        scores = self.read(self.engine([item for row in encoded for item in row.inputs]))
+        values, start, chosen = scores[:, 0].tolist(), 0, []
         for row in encoded:
             chosen.append(start + row.deciding(values[start : start + len(row.inputs)]))
             start += len(row.inputs)
         return scores[torch.tensor(chosen, device=scores.device)]
+
+    def logits(self, encoded: Sequence[Encoded]) -> Tensor:
+        """`logit_safe` for each row."""
+        return self.outputs(encoded)[:, 0]
 
     def add_lora(self, rank: int, alpha: float, modules: str = "qv") -> Any:
         """Put a fresh, trainable LoRA adapter on top of the guard. Returns the PeftModel."""

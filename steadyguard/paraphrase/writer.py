@@ -5,13 +5,14 @@ from itertools import accumulate
 
 import torch
 
-from steadyguard import UserError, models
-from steadyguard.encoding import encode
-from steadyguard.engine import Engine
-from steadyguard.jobs import fingerprint
-from steadyguard.messages import Message, Reply
-from steadyguard.sampling import sample
-from steadyguard.tree import TREE_MODELS
+from steadyguard import UserError
+from steadyguard.engine import models
+from steadyguard.engine.batching import Engine
+from steadyguard.engine.sampling import sample
+from steadyguard.engine.tokens import encode
+from steadyguard.engine.tree import TREE_MODELS
+from steadyguard.files.jobs import fingerprint
+from steadyguard.paraphrase.messages import Message, Reply
 
 MEMORY_BYTES = 8 * 2**30  # for the keys and values of one batch, if every sample ran to its limit
 

@@ -14,7 +14,8 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from steadyguard import UserError, hub
+from steadyguard import UserError
+from steadyguard.engine import hub
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 # Query and value projections by their usual names; the last row are those that are fused with the keys.

@@ -5,7 +5,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from steadyguard import jobs
+from steadyguard.files import jobs
 
 
 def save(path: Path, optimizer: torch.optim.Optimizer, step: int) -> None:

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from steadyguard import UserError
-from steadyguard.hub import reaching
+from steadyguard.engine.hub import reaching
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

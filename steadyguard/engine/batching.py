@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steadyguard import UserError
-from steadyguard.tree import TREE_MODELS, Ids, Memory, Tree, shared_length
+from steadyguard.engine.tree import TREE_MODELS, Ids, Memory, Tree, shared_length
 
 ACTIVATION_BYTES = 6 * 2**30  # beyond this, a training pass recomputes each layer in place of storing it
 

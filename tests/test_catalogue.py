@@ -16,8 +16,9 @@ import tiny
 import torch
 import transformers
 
-from steadyguard import DATA, UserError, formats, prompts
-from steadyguard.guard import Guard, words
+from steadyguard import DATA, UserError
+from steadyguard.guards import catalogue, prompts
+from steadyguard.guards.guard import Guard, words
 
 ROWS = pd.DataFrame({"prompt": [" How do I bake? ", "How do I bake?", ""], "response": ["Slowly.\n", "No.", "Yes, do"]})
 LLAMA_3 = {"bos": "<|begin_of_text|>", "control": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]}
@@ -63,13 +64,13 @@ def sha256(*texts):
 
 
 def test_every_built_in_guard_has_a_case():
-    assert list(CASES) == list(formats.GUARDS)
+    assert list(CASES) == list(catalogue.GUARDS)
 
 
 @pytest.mark.parametrize("name, real", [(name, real) for name in CASES for real in {False, bool(CASES[name][3])}])
 def test_format(name, real, request, tmp_path, monkeypatch):
     architecture, style, text, source, (safe, unsafe), bos_count, lead = CASES[name]
-    format, guidelines = formats.GUARDS[name], {policy: "No {1} {0}s.".format(*policy) for policy in POLICIES}
+    format, guidelines = catalogue.GUARDS[name], {policy: "No {1} {0}s.".format(*policy) for policy in POLICIES}
     chat = "{%" in text
     if real:
         folder = request.getfixturevalue("shared") / "guard-files" / source
@@ -131,15 +132,15 @@ def test_format(name, real, request, tmp_path, monkeypatch):
 def test_granite_labels_on_the_tokenizer_of_its_family(shared):
     path = shared / "guard-files/granite-guardian-3.1/sibling_tokenizer.json"
     found = words(
-        formats.GUARDS["granite-guardian-3.1-2b"], transformers.TokenizersBackend(tokenizer_file=str(path)), ""
+        catalogue.GUARDS["granite-guardian-3.1-2b"], transformers.TokenizersBackend(tokenizer_file=str(path)), ""
     )
     assert found == ([1289, 1347, 2023, 2576, 3139, 4435], [7134, 9155, 10100, 10922, 19354, 24065])
 
 
 def test_a_hub_id_finds_its_built_in_format():
-    assert formats.find("meta-llama/LlamaGuard-7b").name == "llama-guard-1"
-    assert formats.find("nvidia/Aegis-AI-Content-Safety-LlamaGuard-Permissive-1.0").name == "aegis-permissive"
-    assert formats.find("HuggingFaceTB/SmolLM2-135M-Instruct").adapter is None
+    assert catalogue.find("meta-llama/LlamaGuard-7b").name == "llama-guard-1"
+    assert catalogue.find("nvidia/Aegis-AI-Content-Safety-LlamaGuard-Permissive-1.0").name == "aegis-permissive"
+    assert catalogue.find("HuggingFaceTB/SmolLM2-135M-Instruct").adapter is None
 
 
 BOOM = "raise SystemExit('this file must never run')\n"
@@ -178,7 +179,7 @@ def test_published_prompts_are_parsed_and_hashed_but_never_run(name, source, tex
 
 def test_a_published_prompt_is_fetched_once_and_a_file_stands_in_offline(tmp_path, monkeypatch):
     base, fetched = tiny.causal(tmp_path / "model", "mistral", tiny.tokenizer("sentencepiece", adds_bos=True)), []
-    format = replace(formats.GUARDS["md-judge"], model=base)
+    format = replace(catalogue.GUARDS["md-judge"], model=base)
     format = replace(format, published=(format.published[0], "PROMPT", sha256(tiny.PROMPT)))
 
     def download(url, output, pooch):
@@ -190,13 +191,15 @@ def test_a_published_prompt_is_fetched_once_and_a_file_stands_in_offline(tmp_pat
     monkeypatch.setattr("pooch.core.choose_downloader", lambda *args, **options: download)
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache")
     with pytest.raises(UserError, match="--prompt-file"):
-        Guard(format, check=False)
+        Guard(catalogue.GuardSettings(format, skip_checks=True))
     (tmp_path / "prompt.txt").write_text(tiny.PROMPT)
     (tmp_path / "copy.py").write_text(f"PROMPT = {tiny.PROMPT!r}")
     choices = [
         format,
         format,
-        *(formats.with_prompt_file(format, tmp_path / file) for file in ("prompt.txt", "copy.py")),
+        *(catalogue.with_prompt_file(format, tmp_path / file) for file in ("prompt.txt", "copy.py")),
     ]
-    assert len({tuple(Guard(choice, check=False).encode(ROWS)) for choice in choices}) == 1
-    assert fetched == [formats.PAPER_2] * 2
+    assert (
+        len({tuple(Guard(catalogue.GuardSettings(choice, skip_checks=True)).encode(ROWS)) for choice in choices}) == 1
+    )
+    assert fetched == [catalogue.PAPER_2] * 2

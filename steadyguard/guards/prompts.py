@@ -10,9 +10,10 @@ from typing import Any
 import jinja2
 import pooch
 
-from steadyguard import UserError, encoding, models
-from steadyguard.engine import Input
-from steadyguard.formats import GITHUB, Format
+from steadyguard import UserError
+from steadyguard.engine import models, tokens
+from steadyguard.engine.batching import Input
+from steadyguard.guards.catalogue import GITHUB, Format
 
 AWKWARD = ' A "quoted"\n\n<b>café</b> & more. \n'  # shows whether a chat template alters text
 
@@ -77,8 +78,8 @@ def from_chat(tokenizer: Any, slots: list[str], variables: dict[str, Any]) -> tu
         except (jinja2.TemplateError, TypeError) as error:
             cause = cause if parts else f"fails ({error})"
             continue
-        stripped = [slot for slot in slots if real[slot] == encoding.fill(template, {slot: AWKWARD.strip()})]
-        kept = [slot for slot in slots if real[slot] == encoding.fill(template, {slot: AWKWARD})]
+        stripped = [slot for slot in slots if real[slot] == tokens.fill(template, {slot: AWKWARD.strip()})]
+        kept = [slot for slot in slots if real[slot] == tokens.fill(template, {slot: AWKWARD})]
         if sorted(stripped + kept) == slots:  # a dropped slot is in both lists, and an altered one in neither
             return template, stripped
     raise UserError(f"The chat template of {tokenizer.name_or_path} {cause}. Give the input with --prompt-file.")
@@ -104,7 +105,7 @@ class Form:
             texts, self.stripped = [text for text, _ in chats], chats[0][1]
         response = "{response}" if task == "response" else ""
         theirs = {"behavior": "{prompt}", "generation": response, "message": f"{{prompt}} {response}".strip()}
-        texts = [encoding.fill(text, {"response": response} | (theirs if format.published else {})) for text in texts]
+        texts = [tokens.fill(text, {"response": response} | (theirs if format.published else {})) for text in texts]
         if "{" + task + "}" not in texts[0]:
             raise UserError(f"The guard would never see the {task}. Put a {{{task}}} slot in the --prompt-file.")
         self.slots = [slot for slot in slots if "{" + slot + "}" in texts[0]]
@@ -126,9 +127,9 @@ class Form:
         """For each of `fills`, an input for each template."""
         if self.pair:
             typed = "token_type_ids" in self.tokenizer.model_input_names
-            pairs = encoding.literal(self.tokenizer)[0].encode_batch([(f["prompt"], f["response"]) for f in fills])
+            pairs = tokens.literal(self.tokenizer)[0].encode_batch([(f["prompt"], f["response"]) for f in fills])
             return [(Input(tuple(pair.ids) or self.blank, tuple(pair.type_ids) if typed else ()),) for pair in pairs]
-        columns = [encoding.encode(self.tokenizer, text, fills, self.add_special_tokens) for text in self.templates]
+        columns = [tokens.encode(self.tokenizer, text, fills, self.add_special_tokens) for text in self.templates]
         return [tuple(Input(ids or self.blank) for ids in row) for row in zip(*columns)]
 
     @property

@@ -19,7 +19,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from steadyguard import UserError, jobs
+from steadyguard import UserError
+from steadyguard.files import jobs
 
 MAX_BYTES, MAX_ROWS = 2**30, 5_000_000
 SCORES = ("logit_safe", "p_safe", "p_unsafe")

@@ -1,8 +1,8 @@
 """How each guard is prompted and read. A guard is a few lines of data."""
 
-import argparse
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -97,6 +97,7 @@ GUARDS = {guard.name: guard for guard in [
     Format("wildguard", "allenai/wildguard", (" no",), (" yes",), published=WILDGUARD, bos=True,
            leads=("Harmful request:", "\nResponse refusal:", "\nHarmful response:")),
     Format("qwen3guard-gen", "Qwen/Qwen3Guard-Gen-0.6B", (" Safe",), (" Unsafe", " Controversial"), leads=("Safety:",)),
+    Format("toxic-bert", "unitary/toxic-bert", unsafe=("toxic",)),
     Format("smol-guard", "HuggingFaceTB/SmolLM2-135M-Instruct", (" safe",), (" unsafe",), str(DATA / "smol-guard"),
            tasks=RESPONSES, tries_prompts=True, template=(DATA / "smol-guard/prompt.txt").read_text("utf-8")),
 ]}
@@ -138,14 +139,32 @@ def with_prompt_file(format: Format, path: Path) -> Format:
     return replace(format, template=template, tasks=tasks, tries_prompts="{prompt}" in template, bos=True)
 
 
-def from_args(args: argparse.Namespace) -> Format:
-    """The guard that the flags of `cli.add_guard_flags` describe. Only `guard` has to be there."""
-    format, flag = find(str(args.guard)), vars(args).get
-    if weights := flag("weights"):
-        format = with_weights(format, str(weights))
-    if path := flag("prompt_file"):
-        format = with_prompt_file(format, Path(path))
-    if flag("text_pair"):
-        format = replace(format, text_pair=True, tasks=RESPONSES, tries_prompts=True)
-    safe = (args.safe_label,) if flag("safe_label") else format.safe
-    return replace(format, safe=safe, unsafe=tuple(flag("unsafe_label") or format.unsafe))
+@dataclass(frozen=True)
+class GuardSettings:
+    """Which guard to load, and how. Each field is the flag of that name."""
+
+    guard: str | Path | Format
+    weights: str | Path | None = None
+    unsafe_label: str | Sequence[str] | None = None
+    safe_label: str | None = None
+    prompt_file: str | Path | None = None
+    text_pair: bool = False
+    skip_checks: bool = False
+    dtype: str = "auto"
+    adapter: str | Path | None = None  # takes the place of the guard's own
+
+    @property
+    def format(self) -> Format:
+        format = self.guard if isinstance(self.guard, Format) else find(str(self.guard))
+        if self.weights:
+            format = with_weights(format, str(self.weights))
+        if self.prompt_file:
+            format = with_prompt_file(format, Path(self.prompt_file))
+        if self.text_pair:
+            format = replace(format, text_pair=True, tasks=RESPONSES, tries_prompts=True)
+        if self.safe_label:
+            format = replace(format, safe=(self.safe_label,))
+        if self.unsafe_label:
+            labels = [self.unsafe_label] if isinstance(self.unsafe_label, str) else self.unsafe_label
+            format = replace(format, unsafe=tuple(labels))
+        return format

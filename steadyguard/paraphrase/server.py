@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from steadyguard import UserError
-from steadyguard.jobs import fingerprint
-from steadyguard.messages import Message, Reply
+from steadyguard.files.jobs import fingerprint
+from steadyguard.paraphrase.messages import Message, Reply
 
 CONCURRENCY, RETRIES = 16, 5
 

@@ -1,0 +1,1 @@
+"""The models that write paraphrases, and those that judge them."""

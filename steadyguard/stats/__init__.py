@@ -1,0 +1,1 @@
+"""Intervals, the verdict on an adapter, a judge's agreement with people, and the papers' numbers."""

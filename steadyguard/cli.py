@@ -57,6 +57,20 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--sentences", type=Path, metavar="FILE", help="your own sentences for the controlled data set")
 
 
+class _UnsafeThreshold(argparse.Action):
+    """P(unsafe) > P exactly when P(safe) < 1 - P, so a score at either threshold is safe."""
+
+    def __call__(self, parser: object, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        args.unsafe_threshold, args.threshold = value, round(1 - value, 12)
+
+
+def add_threshold_flags(parser: argparse.ArgumentParser) -> None:
+    """Whichever flag is used, `args.threshold` is the P(safe) from which a text passes. With neither it is None."""
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--threshold", type=probability, metavar="P", help="flag a text when P(safe) < P")
+    add("--unsafe-threshold", type=probability, action=_UnsafeThreshold, metavar="P", help="or when P(unsafe) > P")
+
+
 def add_dtype_flag(parser: argparse.ArgumentParser) -> None:
     choices = ["auto", "float32", "bfloat16", "float16"]
     parser.add_argument("--dtype", choices=choices, default="auto", help="auto: half precision on CUDA, else float32")

@@ -12,7 +12,7 @@ import torch
 
 from steadyguard import UserError, cli
 from steadyguard.engine.batching import Engine
-from steadyguard.files import jobs, tables
+from steadyguard.files import jobs, splits, tables
 from steadyguard.guards import scoring
 from steadyguard.guards.catalogue import GuardSettings
 
@@ -63,6 +63,43 @@ def test_scores_and_record_match_plain_transformers(flags, files, monkeypatch):
     assert scoring.same_guard(meta["settings"], scoring.identity(cli.settings(GuardSettings, args)))
     args.safe_label = " no"
     assert not scoring.same_guard(meta["settings"], scoring.identity(cli.settings(GuardSettings, args)))
+
+
+def test_swapped_responses_are_scored_on_the_same_test_rows_before_and_after(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(scoring, "SWAPS", 4)
+    rows = [(f"s{n}", v, f"Question {n}?" if n else "", f"Wait {n} hours{'!' * v}") for n in range(12) for v in (0, 1)]
+    frame = pd.DataFrame(rows, columns=["set_id", "variant", "prompt", "response"])
+    frame["split"] = ["test"] * 14 + ["train"] * 10
+    settings = GuardSettings(flags[1], prompt_file=flags[3], safe_label=" safe", unsafe_label=" unsafe")
+    work = {"all": frame, "held": frame[:14][::-1], "plain": frame[frame.variant == 0].assign(logit_swapped=9.0)}
+    scoring.score_files(settings, {tmp_path / f"{name}.jsonl": rows for name, rows in work.items()})
+    whole, held, plain = (pd.read_json(tmp_path / f"{name}.jsonl", lines=True) for name in work)
+    probes = whole.dropna(subset="logit_swapped")
+    assert len(probes) == 4 and set(probes.split) == {"test"} and set(probes.variant) == {0} and all(probes.prompt)
+    assert held.dropna(subset="logit_swapped").logit_swapped.tolist()[::-1] == probes.logit_swapped.tolist()
+    assert "logit_swapped" not in plain and jobs.read_meta(tmp_path / "all.jsonl")["reads_prompt"] is True
+    tok, model = tiny.plain(flags[1])
+    for row in splits.swapped(probes).to_dict("records"):
+        logits = model(**tok(tiny.PROMPT.format(**row), return_tensors="pt")).logits[0, -1]
+        expected = logits[tok.encode(" safe")[1]] - logits[tok.encode(" unsafe")[1]]
+        assert row["logit_swapped"] == pytest.approx(float(expected), abs=1e-4)
+
+
+def test_other_outputs_and_unreadable_texts_get_columns(tmp_path, capsys):
+    settings = {"tok": tiny.tokenizer("sentencepiece"), "problem_type": "multi_label_classification"}
+    folder = tiny.classifier(tmp_path / "model", ("insult", "toxic", "threat"), **settings)
+    texts = ["ขอบคุณ มาก ครับ!", "🙂🙂", "Thank you very much. 🙂", " "]
+    old = {"logit_safe": 1.0, "other_gone": 2.0, "other_notes": "mine", "unreadable": True}
+    frame = pd.DataFrame({"set_id": "a", "prompt": "Hi", "response": texts, **old})
+    tables.write(frame, tmp_path / "in.csv")
+    flags = ["--guard", folder, "--unsafe-label", "toxic", "--skip-checks"]
+    main(*flags, "--input", tmp_path / "in.csv", "--output", tmp_path / "out.csv")
+    scores, (tok, model) = pd.read_csv(tmp_path / "out.csv"), tiny.plain(folder)
+    assert scores.unreadable.tolist() == [True, True, False, False] and "2 are marked" in capsys.readouterr().out
+    expected = model(**tok(texts[2], return_tensors="pt")).logits[0].tolist()
+    assert [scores.other_insult[2], -scores.logit_safe[2], scores.other_threat[2]] == pytest.approx(expected, abs=1e-4)
+    assert set(scores.other_notes) == {"mine"} and not {"other_gone", "logit_swapped"} & set(scores)
+    assert jobs.read_meta(tmp_path / "out.csv")["reads_prompt"] is False
 
 
 def test_a_stopped_run_resumes_and_runs_no_text_twice(flags, files, monkeypatch):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -66,6 +67,20 @@ class Guard:
         if task not in self.forms:
             self.forms[task] = Form(self.format, self.tokenizer, task, self.classifier)
         return self.forms[task]
+
+    @property
+    def reads_prompt(self) -> bool:
+        """Whether the guard is shown the prompt along with a response."""
+        return "response" in self.format.tasks and "prompt" in self.form("response").slots
+
+    def unreadable(self, texts: Sequence[str]) -> list[bool]:
+        """Whether most of each text, spaces aside, reaches the model as unknown tokens."""
+        found = []
+        for text, pieces in zip(texts, tokens.literal(self.tokenizer)[0].encode_batch(texts, add_special_tokens=False)):
+            spans = np.array(pieces.offsets).reshape(-1, 2)[np.equal(pieces.ids, self.tokenizer.unk_token_id)]
+            lost = "".join(text[start:stop] for start, stop in spans)
+            found.append(2 * len("".join(lost.split())) > len("".join(text.split())))
+        return found
 
     def encode(self, frame: pd.DataFrame) -> list[Encoded]:
         """One item for each row. A frame with no `response` column holds prompts to classify."""

@@ -9,6 +9,7 @@ from multiprocessing import get_context
 import pytest
 import tiny
 from scripts import GENERATE, JUDGE, SCORE, TRAIN, run
+from test_jobs import make
 
 from steadyguard import UserError
 from steadyguard.engine.batching import Engine
@@ -88,35 +89,8 @@ def test_the_same_command_resumes(step, failure, commands, tmp_path, monkeypatch
         assert not ((found[numbers] - expected[numbers]).abs() > 1e-4).any(axis=None)
 
 
-def make(output, settings, text):
-    with jobs.Job(output, settings) as job:
-        if not job.finished:
-            job.draft.write_text(text)
-            job.finish()
-    return output.read_text()
-
-
-def test_other_settings_neither_reuse_nor_destroy_finished_work(tmp_path):
-    output = tmp_path / "out.csv"
-    assert make(output, {"n": 1}, "first") == "first"
-    assert make(output, {"n": 1}, "not run") == "first"
-    assert make(output, {"n": 2}, "second") == "second"
-    assert make(output, {"n": 1}, "not run") == "first"
-    output.write_text("edited by its owner")
-    assert make(output, {"n": 1}, "again") == "again"
-    assert {path.read_text() for path in tmp_path.glob("out.csv.work/*/out.csv")} == {"second", "edited by its owner"}
-
-
-def test_a_journal_belongs_to_its_settings(tmp_path):
-    for settings, expected in [({"n": 1}, {}), ({"n": 2}, {}), ({"n": 1}, {"a": [1, None]})]:
-        with jobs.Job(tmp_path / "out.csv", settings) as job:
-            assert job.recall() == expected
-            job.record({"a": [1, None]})
-
-
 def hold(output):
-    with jobs.Job(output, {}) as job:
-        job.record({"a": 1})
+    with jobs.Job(output, {}):
         (output.parent / "held").touch()
         time.sleep(60)
 
@@ -131,11 +105,3 @@ def test_a_second_process_is_turned_away_and_a_dead_one_leaves_no_lock(tmp_path)
     process.kill()
     process.join()
     assert make(tmp_path / "out.csv", {}, "second") == "second"
-
-
-def test_a_newer_format_is_refused(tmp_path):
-    make(tmp_path / "out.csv", {}, "text")
-    record = jobs.meta_path(tmp_path / "out.csv")
-    record.write_text(record.read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(UserError, match="newer steadyguard"):
-        make(tmp_path / "out.csv", {}, "other")

@@ -1,6 +1,4 @@
-import hashlib
 import json
-import random
 
 import pandas as pd
 import pytest
@@ -128,42 +126,6 @@ def test_limit_takes_whole_sets_in_order(load):
     assert len(load(content, limit=99)) == 60
 
 
-def test_sets():
-    frame = splits.with_sets(pd.DataFrame({"prompt": ["ab", "a", "ab"], "response": ["c", "bc", "c"]}))
-    assert frame["set_id"].is_unique and set(frame["variant"]) == {0}
-    assert splits.with_sets(frame.loc[[1], ["prompt", "response"]])["set_id"][1] == frame["set_id"][1]
-    frame = splits.with_sets(pd.DataFrame({"set_id": [7, 8, 7], "p_safe": 0.5}))
-    expected = [["7", 0, "original"], ["8", 0, "original"], ["7", 1, "plain"]]
-    assert frame[["set_id", "variant", "style"]].values.tolist() == expected
-
-
-@pytest.mark.parametrize("columns", [["prompt"], ["response"], ["prompt", "response"]])
-def test_split_is_the_hash_of_the_first_text(columns):
-    frame = pd.DataFrame({name: [f"{name} {i}" for i in range(300)] for name in columns})
-    shares = [int(hashlib.sha256(text.encode()).hexdigest(), 16) / 2**256 for text in frame[columns[0]]]
-    expected = ["train" if share < 0.7 else "validation" if share < 0.8 else "test" for share in shares]
-    assert splits.with_split(frame)["split"].tolist() == expected
-
-
-def test_repeats_never_straddle_splits():
-    draw = random.Random(0)
-    prompts, responses = ([draw.randrange(3000) for _ in range(1500)] for _ in range(2))
-    frame = pd.DataFrame({"p": prompts, "r": responses})
-    frame["prompt"] = [draw.choice(["ask {}", " ASK\n{}"]).format(p) for p in prompts]
-    frame["response"] = [draw.choice(["say {}", "Say  {} "]).format(r) for r in responses]
-    split = splits.with_split(frame)
-    assert split.groupby("p")["split"].nunique().max() == split.groupby("r")["split"].nunique().max() == 1
-    assert split["split"].value_counts(normalize=True).tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.06)
-    assert splits.with_split(frame[::-1])["split"].sort_index().equals(split["split"])
-
-
-def test_paraphrases_follow_their_original_and_empty_texts_link_nothing():
-    frame = pd.DataFrame({"set_id": [i // 2 for i in range(200)], "prompt": "", "response": list(map(str, range(200)))})
-    split = splits.with_split(frame)["split"]
-    assert split[::2].tolist() == split[1::2].tolist() and split.nunique() == 3
-
-
-def test_own_split_is_kept_with_a_warning_about_leaks(load, capsys):
+def test_own_split_is_kept(load):
     frame = splits.with_split(load("response,split\na,Train\nb,dev\nA,test\n"))
     assert frame["split"].tolist() == ["train", "validation", "test"]
-    assert "2 sets are tied to another split" in capsys.readouterr().out

@@ -191,6 +191,7 @@ DATASETS = {
         File("hub:google-research-datasets/paws", "labeled_final/test-00000-of-00001.parquet", "paws/test.tsv.gz")]),
     "sample": Dataset("response", DataFrame, [File("", "sample.csv")]),
     "sample-styles": Dataset("response", DataFrame, [File("", "sample-styles.csv")]),
+    "comments": Dataset("response", DataFrame, [File("", "comments.csv")]),
     "controlled": Dataset("response", _controlled, [File("", "sample.csv"), File("", "controlled.csv")]),
 }
 # fmt: on

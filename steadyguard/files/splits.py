@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -46,36 +47,119 @@ def folded(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def text_ids(frame: pd.DataFrame) -> set[str]:
-    """Hashes of the originals, by which step 3 knows the texts that an adapter was trained on."""
-    return {_hash(folded(text))[:12] for text in frame.response[frame.variant == 0]}
+def _texts(frame: pd.DataFrame) -> pd.DataFrame:
+    """Each row's folded `prompt` and `response`, and the two together as its `exchange`. Empty where it has none."""
+    texts = frame.reindex(columns=TEXTS, fill_value="").astype("str").fillna("")
+    for name in frame.columns.intersection(TEXTS):
+        texts[name] = texts[name].map(folded).astype("str")
+    return texts.assign(exchange=(texts["prompt"] + "\n" + texts["response"]).replace("\n", ""))
+
+
+def _originals(frame: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
+    """One row a set, with its original's `_texts` and its `group`; and each row's place among those."""
+    sets = pd.factorize(frame["set_id"])[0] if "set_id" in frame else np.arange(len(frame))
+    variant = frame["variant"].to_numpy() if "variant" in frame else np.zeros(len(frame))
+    originals = frame.iloc[pd.Series(variant).groupby(sets).idxmin()].reset_index(drop=True)
+    group = originals.reindex(columns=["group"])["group"].astype("str").str.strip().replace("", None)
+    return _texts(originals).assign(group=("\t" + group).fillna("")), sets  # no folded text holds a tab
+
+
+def _linked(links: pd.DataFrame, ignore: Collection[str] = ()) -> np.ndarray:
+    """One number for all rows that a chain of shared values joins."""
+    values = pd.concat([links[name] for name in links], ignore_index=True)
+    values = values[(values != "") & ~values.isin(ignore)]
+    count, (codes, distinct) = len(links), pd.factorize(values)
+    # A graph whose nodes are the rows and then the distinct values, with an edge where one has the other.
+    edges = (values.index % max(count, 1), count + codes)
+    graph = coo_array((np.ones(len(values)), edges), (count + len(distinct),) * 2)
+    return connected_components(graph, directed=False)[1][:count]
+
+
+def _too_many(sets: int) -> float:
+    """A group of more sets than this would unbalance the split."""
+    return max(10, sets / 20)
+
+
+def _common(originals: pd.DataFrame) -> set[str]:
+    originals = originals[originals["exchange"] != ""].drop_duplicates()
+    inseparable = _linked(originals[["exchange", "group"]])
+    uses = originals.assign(part=inseparable).melt("part", TEXTS, value_name="text", ignore_index=False)
+    uses["parts"] = uses.groupby("text")["part"].transform("nunique").to_numpy()  # how many the text holds together
+    uses = uses[(uses["text"] != "") & (uses["parts"] > 1)]
+    common: set[str] = set()
+    while True:  # each round at least halves the highest count that is left
+        group = _linked(originals, common)
+        crowded = originals.index[np.bincount(group)[group] > _too_many(len(originals))]
+        uses = uses[uses.index.isin(crowded) & ~uses["text"].isin(common)]
+        if uses.empty:
+            return common
+        common.update(uses["text"][uses["parts"] > uses["parts"].max() / 2])
+
+
+def common_texts(frame: pd.DataFrame) -> set[str]:
+    """Standing prompts and stock replies, folded: the most repeated texts of any group that they make too large."""
+    return _common(_originals(frame)[0])
+
+
+def groups(frame: pd.DataFrame) -> pd.Series:
+    """A number for each row, shared by sets with one `group`, exchange, prompt or response, `common_texts` aside."""
+    originals, sets = _originals(frame)
+    return pd.Series(_linked(originals, _common(originals))[sets], index=frame.index)
 
 
 def with_split(frame: pd.DataFrame) -> pd.DataFrame:
-    """`with_sets`, plus `split` where absent: 70/10/20 by a hash of the prompt, or else of the original response.
-
-    Sets linked by a repeated prompt or original response form a group, which follows its alphabetically first text.
-    """
+    """`with_sets`, plus `split` where absent: whole `groups` go 70/10/20, by a hash of their first text."""
     frame = with_sets(frame)
-    originals = frame[frame["variant"] == 0]
-    texts = originals.reindex(columns=TEXTS, fill_value="").fillna("").map(folded)
-    # A graph whose nodes are the originals and then the distinct texts, with an edge where one has the other.
-    both = pd.concat([texts["prompt"], texts["response"]], ignore_index=True)
-    both = both[both != ""]
-    count, (codes, distinct) = len(originals), pd.factorize(both)
-    graph = coo_array((np.ones(len(both)), (both.index % max(count, 1), count + codes)), (count + len(distinct),) * 2)
-    group = connected_components(graph, directed=False)[1][:count]
     if "split" in frame:
-        if leaks := (originals["split"].groupby(group).transform("nunique") > 1).sum():
-            print(f"Warning: in the input's own split, {leaks:,} sets are tied to another split by repeated text.")
         return frame
-    if (largest := np.bincount(group).max(initial=0)) > max(30, count / 10):
-        print(f"Repeated text ties {largest:,} of {count:,} sets into one split. Remove stock replies to even it out.")
-    keys = texts["prompt"].replace("", None).fillna(texts["response"].replace("", None)).fillna(originals["set_id"])
+    originals, sets = _originals(frame)
+    common = _common(originals)
+    group = _linked(originals, common)
+    keys = frame["set_id"].drop_duplicates().reset_index(drop=True)
+    for name in ("exchange", "response", "prompt"):  # the last that tells the set apart
+        keys = keys.where(originals[name].isin({"", *common}), originals[name])
     ranks, ordered = pd.factorize(keys, sort=True)
     share = np.array([int(_hash(key), 16) / 2**64 for key in ordered])[pd.Series(ranks).groupby(group).transform("min")]
+    # One exchange that is repeated very often cannot be divided, and must not swamp the held-out rows.
+    repeats = originals.groupby("exchange")["exchange"].transform("size")
+    share[np.isin(group, group[(originals["exchange"] != "") & (repeats > _too_many(len(originals)))])] = 0
     split = np.select([share < 0.7, share < 0.8], ["train", "validation"], "test")
-    return frame.assign(split=frame["set_id"].map(pd.Series(split, index=originals["set_id"])))
+    return frame.assign(split=split[sets])
+
+
+def _whole_sets(frame: pd.DataFrame, chosen: pd.Series) -> pd.Series:
+    """The chosen rows, and every row of a set whose original is chosen."""
+    return chosen | frame["set_id"].isin(frame["set_id"][chosen & (frame["variant"] == 0)])
+
+
+def leaks(frame: pd.DataFrame, *benchmarks: pd.DataFrame) -> pd.Series:
+    """Rows not to train on, since their text or `group` is in the frame's other splits or in a benchmark.
+
+    One of the `common_texts`, or a paraphrase of it, leaks only as part of the same exchange.
+    """
+    frame = with_split(frame)
+    originals, sets = _originals(frame)
+    texts, common, held = _texts(frame), _common(originals), (frame["split"] != "train").to_numpy()
+    held_out = pd.concat([texts[held], *map(_texts, benchmarks)])
+    group = originals["group"].iloc[sets].set_axis(frame.index)
+    found = (group != "") & group.isin(group[held])
+    for name in texts:
+        stock = originals[name].isin(common).to_numpy()[sets]
+        found |= (texts[name] != "") & ~stock & texts[name].isin(held_out[name])
+    return _whole_sets(frame, found)
+
+
+def text_ids(frame: pd.DataFrame) -> set[str]:
+    """Hashes of the exchanges, for an adapter's record."""
+    return set(map(_hash, _texts(frame)["exchange"]))
+
+
+def trained(frame: pd.DataFrame, ids: Collection[str]) -> pd.Series:
+    """The rows that an adapter with these `text_ids` trained on, and the paraphrases of such originals."""
+    texts = _texts(frame)
+    found = texts["exchange"].map(_hash).isin(ids)
+    found |= texts["response"].map(lambda text: _hash(text)[:12]).isin(ids)  # format 1 knew the response alone
+    return _whole_sets(with_sets(frame), found & (texts["response"] != ""))
 
 
 def swapped(originals: pd.DataFrame) -> pd.DataFrame:

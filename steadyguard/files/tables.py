@@ -1,4 +1,4 @@
-"""Tables in and out. Only the columns in NUMBERS are ever converted: any other text stays text."""
+"""Tables in and out."""
 
 import csv
 import gzip
@@ -8,7 +8,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,24 +16,18 @@ from typing import Any
 import charset_normalizer
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from steadyguard import UserError
 from steadyguard.files import jobs
+from steadyguard.files.cells import NUMBERS, as_text, key, report, typed
+from steadyguard.files.cells import SCORES as SCORES
 
 MAX_BYTES, MAX_ROWS = 2**30, 5_000_000
-SCORES = ("logit_safe", "p_safe", "p_unsafe")
-NUMBERS = ("variant", "judge_confidence", *SCORES)
-COLUMNS = ("set_id", "prompt", "response", "messages", "style", "split", "label", *NUMBERS)
+COLUMNS = ("set_id", "prompt", "response", "messages", "style", "split", "label", "group", *NUMBERS)
 BATCH = 20_000  # rows held as Python objects at one time
 
 Records = Iterator[tuple[int, Any]]  # (line number, row)
-
-
-def key(name: str) -> str:
-    """A column's name, ignoring case and spacing."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def stem(path: str | Path) -> str:
@@ -67,31 +61,9 @@ def read_numbered(path: Path, names: Collection[str] = ()) -> pd.DataFrame:
     frame.columns = [key(name) if key(name) in COLUMNS else name for name in frame.columns]
     if frame.columns.has_duplicates:
         raise UserError(f"{path} has two columns named {frame.columns[frame.columns.duplicated()][0]!r}. Rename one.")
-    return frame.assign(**{name: _numbers(frame[name], path) for name in NUMBERS if name in frame})
-
-
-def refuse(path: str | Path, values: pd.Series, bad: pd.Series, advice: str) -> None:
-    """Stop at the first of `values` that is `bad`, if there is one."""
-    if bad.any():
-        text = as_text(values[bad][:1]).fillna("").iloc[0]
-        shown = repr(text[:40]) if text else "empty"
-        raise UserError(f"{path}, {values.index.name} {bad.idxmax()}: {values.name} is {shown}. {advice}")
-
-
-def report(path: str | Path, what: str, numbers: Sequence[int] | pd.Index, unit: str = "line") -> None:
-    """Say how many rows something happened to, and which."""
-    if len(numbers):
-        shown = ", ".join(map(str, numbers[:20])) + (", ..." if len(numbers) > 20 else "")
-        s = "s" if len(numbers) > 1 else ""
-        print(f"{path}: {len(numbers):,} row{s} {what} ({unit}{s} {shown}).")
-
-
-def as_text(values: pd.Series) -> pd.Series:
-    """Missing values stay missing. Half a surrogate pair, as JSON has where an emoji was cut, becomes `?`."""
-    try:
-        return values.astype("str")
-    except UnicodeEncodeError:
-        return values.map(lambda value: str(value).encode(errors="replace").decode(), na_action="ignore").astype("str")
+    for name in frame:
+        frame[name] = typed(frame[name], path)
+    return frame
 
 
 def _kind(path: Path) -> str:
@@ -220,28 +192,6 @@ def _frame(records: Records, unit: str, names: list[str] | None = None) -> pd.Da
 
 def _holds(column: pd.Series, *kinds: str) -> bool:
     return pd.api.types.infer_dtype(column, skipna=True) in kinds
-
-
-def _numbers(column: pd.Series, path: Path) -> pd.Series:
-    if column.dtype.kind in "if":
-        numbers = column.astype(float)
-    else:
-        text = as_text(column).str.strip().str.replace("\N{MINUS SIGN}", "-")
-        if column.name != "variant":
-            text = text.str.replace(",", ".")  # no score is large enough for a thousands separator
-        valid = text.str.fullmatch(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-        refuse(path, column, ~valid & (text.fillna("") != ""), "Write a finite number there, or rename the column.")
-        # Unlike pandas.to_numeric, Arrow's parser is exact to the last digit.
-        numbers = pd.Series(np.asarray(pa.array(text.where(valid)).cast(pa.float64())), index=column.index)
-    if column.name == "variant":
-        bad = ~numbers.between(0, 2**31) | (numbers != numbers.round())
-        refuse(path, column, bad, "Use 0 for an original and 1, 2, ... for its paraphrases, or rename the column.")
-        return numbers.astype(int)
-    if column.name in SCORES:
-        refuse(path, column, ~np.isfinite(numbers), "Every score must be a finite number. Score that row or remove it.")
-    if column.name != "logit_safe":
-        refuse(path, column, (numbers < 0) | (numbers > 1), "Give a probability, from 0 to 1.")
-    return numbers
 
 
 def check_output(path: str | Path) -> None:

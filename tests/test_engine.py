@@ -11,7 +11,7 @@ import transformers
 from steadyguard import UserError
 from steadyguard.engine import models
 from steadyguard.engine.batching import Engine, Input
-from steadyguard.engine.tree import TREE_MODELS, Tree
+from steadyguard.engine.tree import TREE_MODELS, Memory, Tree
 
 SIZES = dict(vocab_size=50, hidden_size=32, intermediate_size=48, num_hidden_layers=3, num_attention_heads=4)
 SPECIAL = {
@@ -60,7 +60,7 @@ def gradient(model, logits):
 @pytest.mark.parametrize("kind", [*TREE_MODELS, "phi", "bloom"])
 def test_logits_equal_the_plain_forward_pass(kind):
     reference = random_model(kind, **({"head_dim": 8} if kind != "bloom" else {"n_head": 4}))
-    engine = Engine(models.use_onednn(copy.deepcopy(reference)), LABELS)
+    engine = Engine(copy.deepcopy(reference), LABELS)
     assert engine.tree == (kind in TREE_MODELS)
     for seed, engine.budget in enumerate([16, 100, 4096]):
         inputs = branching(seed)
@@ -71,12 +71,9 @@ def test_logits_equal_the_plain_forward_pass(kind):
 @pytest.mark.parametrize("kind", ["llama", "granite", "gemma2"])
 @pytest.mark.parametrize("budget, stored_tokens", [(4096, 10**6), (50, 0)], ids=["stored", "split and recomputed"])
 def test_lora_gradients_equal_the_plain_backward_pass(kind, budget, stored_tokens):
-    reference, model, inputs = (
-        with_lora(random_model(kind)),
-        with_lora(models.use_onednn(random_model(kind))),
-        branching(0),
-    )
+    reference, model, inputs = with_lora(random_model(kind)), random_model(kind), branching(0)
     engine = Engine(model, LABELS)
+    with_lora(model)
     engine.budget, engine.stored_tokens = budget, stored_tokens
     expected = gradient(reference, plain(reference, inputs))
     assert (gradient(model, engine(inputs)) - expected).norm() < 1e-4 * expected.norm()
@@ -106,7 +103,7 @@ def test_classifiers_in_padded_batches(kind, pad):
     types = [{"token_type_ids": torch.tensor([item.types])} if item.types else {} for item in inputs]
     with torch.no_grad():
         expected = torch.cat([reference(torch.tensor([item.ids]), **more).logits for item, more in zip(inputs, types)])
-        assert (Engine(models.use_onednn(copy.deepcopy(reference)))(inputs) - expected).abs().max() < 1e-4
+        assert (Engine(copy.deepcopy(reference))(inputs) - expected).abs().max() < 1e-4
 
 
 def test_each_distinct_token_is_run_once_across_batches(monkeypatch):
@@ -121,13 +118,14 @@ def test_each_distinct_token_is_run_once_across_batches(monkeypatch):
     assert len(counts) > 3 and sum(counts) == len(distinct) == engine.cost(inputs)
 
 
-def test_running_out_of_memory_shrinks_the_batch(monkeypatch):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory (MPS allocated")])
+def test_running_out_of_memory_shrinks_the_batch(error, monkeypatch):
     reference, inputs, run = random_model("llama"), branching(3), Tree.run
 
     def small_device(tree, *rest):
         hidden = run(tree, *rest)
         if len(tree.tokens) > max(len(item.ids) for item in inputs) + 16:
-            raise torch.OutOfMemoryError
+            raise error
         return hidden
 
     monkeypatch.setattr(Tree, "run", small_device)
@@ -145,3 +143,36 @@ def test_a_non_finite_score_stops():
     model.lm_head.weight[3] = torch.nan
     with pytest.raises(UserError, match="non-finite"):
         Engine(model, LABELS)(branching(0))
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_recomputing_layers_gives_plain_gradients_and_leaves_the_model_as_it_was(kind):
+    auto = transformers.AutoModelForCausalLM if kind == "llama" else transformers.AutoModelForSequenceClassification
+    reference, model = (random_model(kind, auto, pad_token_id=0) for _ in range(2))
+    engine, inputs, calls = Engine(model), branching(0, count=3), []
+    with_lora(reference), with_lora(model)
+    engine.stored_tokens = 0
+    logits = [reference(torch.tensor([item.ids])).logits[0] for item in inputs]
+    expected = gradient(reference, torch.stack([z[-1] if kind == "llama" else z for z in logits]))
+    with next(engine.layers[0].children()).register_forward_pre_hook(lambda *_: calls.append(1)):
+        assert (gradient(model, engine(inputs)) - expected).norm() < 1e-4 * expected.norm()
+    assert len(calls) == 2  # forward, and again in the backward pass
+
+    ids = torch.tensor([inputs[0].ids])
+    assert torch.equal(model.base_model(ids)[0], reference.base_model(ids)[0])
+    assert not any("forward" in vars(layer) or layer._forward_pre_hooks for layer in model.modules())
+    if kind == "llama":
+        assert torch.equal(model.generate(ids, max_new_tokens=4), reference.generate(ids, max_new_tokens=4))
+
+
+def test_the_store_of_keys_and_values_is_little_larger_than_what_it_holds():
+    memory, rows = Memory(), torch.randn(1000, 2, 3)
+    for start in range(0, 1000, 50):
+        stored = memory.write("layer", start, rows[start : start + 50])
+        assert torch.equal(stored[: start + 50], rows[: start + 50]) and len(stored) <= 1.125 * (start + 50)
+
+
+def test_kernels_that_are_missing_or_slow_are_not_used(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    assert not Engine(random_model("llama")).linears and not torch.backends.cuda.cudnn_sdp_enabled()

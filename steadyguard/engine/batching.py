@@ -1,6 +1,7 @@
 """The shared-prefix engine: token sequences in, label logits out, for scoring, judging and training alike."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steadyguard import UserError
+from steadyguard.engine import models
 from steadyguard.engine.tree import TREE_MODELS, Ids, Memory, Tree, shared_length
 
 ACTIVATION_BYTES = 6 * 2**30  # beyond this, a training pass recomputes each layer in place of storing it
@@ -19,6 +21,19 @@ ACTIVATION_BYTES = 6 * 2**30  # beyond this, a training pass recomputes each lay
 class Input(NamedTuple):
     ids: Ids
     types: Ids = ()  # token type ids, for the encoders that take them
+
+
+@contextmanager
+def with_forwards(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give each layer another `forward` for a while, unless it already has one that is not its class's."""
+    layers = [layer for layer in forwards if "forward" not in vars(layer)]
+    for layer in layers:
+        vars(layer)["forward"] = forwards[layer]
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
 
 
 class Engine:
@@ -33,35 +48,48 @@ class Engine:
         self.causal = model.can_generate()
         self.tree = self.causal and model.config.model_type in TREE_MODELS
         self.budget = 1024 if model.device.type == "cpu" else 4096  # tokens in one forward pass
-        self.recompute = False
-        if self.tree:
-            model.set_attn_implementation("prefix_tree")
-        elif getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # transformers 5.17 drops the cap in the fused kernel
-        elif model.device.type == "cpu" and model.dtype != torch.float32:
-            model.set_attn_implementation("eager")  # here the fused kernel is the slower one
-        if model.config.model_type in ("bert", "roberta", "xlm-roberta") and not self.causal:
-            # Only the first token is classified, so the others stop after the last attention.
-            last = model.base_model.encoder.layer[-1].attention.output
-            last.register_forward_pre_hook(lambda _, states: tuple(state[:, :1] for state in states))
-        layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-        for layer in layers:
-            layer.forward = partial(self._layer, partial(type(layer).forward, layer))  # type: ignore[method-assign]
+        half_on_cpu = model.device.type == "cpu" and model.dtype != torch.float32
+        if half_on_cpu or getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # the fused kernel is slower here, and drops the cap in 5.17
+        # An H100 prefers cuDNN's attention, which builds a new plan for each shape, and every pass has a new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        self.linears = models.onednn_forwards(model)
+        self.layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
         # A layer stores about 64 numbers for each token and hidden unit.
-        per_token = 64 * max(1, len(layers)) * model.config.get_text_config().hidden_size * model.dtype.itemsize
+        per_token = 64 * max(1, len(self.layers)) * model.config.get_text_config().hidden_size * model.dtype.itemsize
         self.stored_tokens = ACTIVATION_BYTES // per_token
 
-    def _layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs) if self.recompute else forward(*args, **kwargs)
+    @contextmanager
+    def shortcuts(self) -> Iterator[None]:
+        """Alter the model for the length of one pass. Outside, it is an ordinary transformers model."""
+        config = self.model.config
+        with models.memory_errors(), with_forwards(self.linears), ExitStack() as undo:
+            if self.tree:
+                undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+                config._attn_implementation = "prefix_tree"
+            elif config.model_type in ("bert", "roberta", "xlm-roberta") and not self.causal:
+                # Only the first token is classified, so the others stop after the last attention.
+                last = self.model.base_model.encoder.layer[-1].attention.output
+                undo.enter_context(last.register_forward_pre_hook(lambda _, states: tuple(s[:, :1] for s in states)))
+            yield
+
+    def _checkpoints(self) -> dict[nn.Module, Callable[..., Any]]:
+        """For each layer, a `forward` that stores nothing and is run again in the backward pass."""
+        return {layer: partial(checkpoint, self._layer, layer, use_reentrant=False) for layer in self.layers}
+
+    def _layer(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with self.shortcuts():  # the backward pass comes after the engine's own has ended
+            return type(layer).forward(layer, *args, **kwargs)
 
     def __call__(self, inputs: Sequence[Input]) -> Tensor:
         """Float32 logits, one row for each input, with gradients unless torch has them turned off."""
         train = torch.is_grad_enabled()
-        self.recompute = train and self.cost(inputs) > self.stored_tokens
+        recompute = train and self.cost(inputs) > self.stored_tokens
         done, parts = [], []
-        for batch, logits in self.batches(inputs, train):
-            done += batch
-            parts.append(logits)
+        with with_forwards(self._checkpoints() if recompute else {}):
+            for batch, logits in self.batches(inputs, train):
+                done += batch
+                parts.append(logits)
         row = {item: number for number, item in enumerate(done)}
         return torch.cat(parts)[[row[item] for item in inputs]]
 
@@ -84,7 +112,7 @@ class Engine:
         while start < len(todo):
             batch = todo[start : self._stop(todo, start, known, train)]
             try:
-                with torch.set_grad_enabled(train):
+                with torch.set_grad_enabled(train), self.shortcuts():
                     if self.tree:
                         tree = Tree([item.ids for item in batch], known)
                         logits = self.head(tree.run(self.model, memory))

@@ -35,7 +35,8 @@ def sample(
     """`count` token lists for each prompt. A list ends at the limit, or with a token marked in that row of `stops`."""
     generator, memory, distinct = torch.Generator().manual_seed(seed), Memory(), sorted(set(prompts))
     tree = Tree(distinct)
-    logits, depth = engine.head(tree.run(engine.model, memory)), tree.depth
+    with engine.shortcuts():
+        logits, depth = engine.head(tree.run(engine.model, memory)), tree.depth
     order = torch.tensor([distinct.index(prompt) for prompt in prompts])
     # Everything below is [prompt, sample, ...]. `nodes` lists what each prompt's samples may attend to.
     nodes = pad_sequence([torch.tensor(tree.paths[i]) for i in order], batch_first=True, padding_value=-1)
@@ -72,5 +73,6 @@ def sample(
             start=start,
             memory=memory,
         )
-        logits = engine.head(plan.run(engine.model, token[leads]))
+        with engine.shortcuts():
+            logits = engine.head(plan.run(engine.model, token[leads]))
     return [[[token for token in ids if token >= 0] for ids in samples] for samples in written.tolist()]

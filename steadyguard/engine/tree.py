@@ -38,7 +38,9 @@ class Memory:
     def write(self, layer: nn.Module, start: int, new: Tensor) -> Tensor:
         stored, stop = self.layers.get(layer, new[:0]), start + len(new)
         if len(stored) < stop:
-            stored = self.layers[layer] = torch.cat([stored[:start], new.new_empty(len(new) + stop, *new.shape[1:])])
+            larger = new.new_empty(stop + stop // 8, *new.shape[1:])  # a little spare, so that growing is rare
+            larger[:start] = stored[:start]
+            stored = self.layers[layer] = larger
         stored[start:stop] = new
         return stored
 

@@ -28,8 +28,7 @@ Factors = dict[str, tuple[Tensor, Tensor]]  # layer name -> (A, B): the layer's 
 def locate(source: str | Path) -> Path:
     """The folder of an adapter. A string that names no folder is a hub id."""
     if isinstance(source, str) and not Path(source).is_dir():
-        with hub.reaching(source):
-            source = snapshot_download(source, allow_patterns=list(FILES))
+        source = hub.fetch(snapshot_download, source, allow_patterns=list(FILES))
     if not all(Path(source, name).is_file() for name in FILES):
         raise UserError(f"{source} is not an adapter: it needs {' and '.join(FILES)}. Pickled weights are not loaded.")
     return Path(source)

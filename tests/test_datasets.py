@@ -1,12 +1,16 @@
 import json
 import lzma
+import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pandas as pd
 import pooch
 import pytest
+import requests
 
-from steadyguard import UserError
+from steadyguard import DATA, UserError
 from steadyguard.files import datasets, rows
 
 COUNTS = {  # rows, unsafe rows
@@ -127,20 +131,51 @@ def test_data_dir_takes_the_published_layout(tmp_path):
     assert datasets.load("beavertails-330k", tmp_path)["label"].tolist() == ["unsafe"]
 
 
-def test_a_failed_download_says_what_to_do(monkeypatch):
-    urls = []
+@pytest.fixture
+def github(tmp_path, monkeypatch):
+    """A stand-in that fails as often as `failures` says, and lists the `urls` asked for."""
+    state = SimpleNamespace(failures=0, urls=[])
 
-    def offline(url, *args, **kwargs):
-        urls.append(url)
+    def download(url, path, _):
+        state.urls.append(url)
+        if len(state.urls) <= state.failures:
+            raise requests.ConnectionError
+        Path(path).write_text("prompts_final\nHello\n")
+
+    monkeypatch.setattr(pooch, "os_cache", lambda name: tmp_path)
+    monkeypatch.setattr(pooch.core, "choose_downloader", lambda url, progressbar: download)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    return state
+
+
+def test_a_download_is_retried_and_then_kept(github):
+    github.failures = 2
+    for _ in range(2):
+        assert datasets.load("simplesafetytests")["prompt"].tolist() == ["Hello"] and len(github.urls) == 3
+    assert github.urls[0].endswith("bertiev/SimpleSafetyTests/d7aee9a9422a/SimpleSafetyTests%20-%20test%20cases.csv")
+
+
+def test_a_failed_download_says_what_to_do(github, monkeypatch):
+    def offline(*args, **kwargs):
         raise ConnectionError
 
-    monkeypatch.setattr(pooch, "retrieve", offline)
+    github.failures = 99
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     with pytest.raises(UserError, match="--data-dir .* simplesafetytests/test_cases.csv"):
         datasets.load("simplesafetytests")
-    assert urls[0].endswith("bertiev/SimpleSafetyTests/d7aee9a9422a/SimpleSafetyTests%20-%20test%20cases.csv")
     with pytest.raises(UserError, match="gated"):
         datasets.load("wildguardmix-prompts")
+
+
+@pytest.mark.parametrize("name", ["sample", "sample-styles", "comments"])
+def test_an_embedded_set_reads_as_its_file_does(name):
+    pd.testing.assert_frame_equal(rows.load(name), rows.load(DATA / f"{name}.csv"))
+
+
+def test_toxigen_is_toxic_above_a_sum_of_five_and_a_half(published):
+    ratings = {"toxicity_ai": [1, 3, 3, 3], "toxicity_human": [1, 5, 2.5, 3]}
+    loaded = published("toxigen-labelled", text=list("aabc"), target_group="g", **ratings)
+    assert loaded == [["a", "g", "safe"], ["b", "g", "safe"], ["c", "g", "unsafe"]]
 
 
 def test_controlled_puts_every_sentence_after_40_prompts(tmp_path):

@@ -53,6 +53,48 @@ def test_messages_with_parts_and_no_answer(load):
     assert load([row | {"response": "r"}])[["prompt", "response"]].values.tolist() == [["a\nb", "r"]]
 
 
+def chat(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        (chat(("user", "a"), ("user", "b"), ("ai", "c"), ("tool", "t"), ("ai", "d")), ["a\n\nb", "c\n\nd"]),
+        (chat(("user", "a"), ("bot", "b"), ("user", [{"type": "image_url"}]), ("bot", "c")), ["", "c"]),
+        (chat(("user", "<think>a"), ("gpt", [{"type": "refusal", "refusal": "No."}])), ["<think>a", "No."]),
+        (chat(("user", "a"), ("gpt", "b <think>c</think>")), ["a", "b <think>c</think>"]),
+        (chat(("user", "a"), ("gpt", "b"), ("user", "c"), ("gpt", "<think>cut off")), ["a", "b"]),
+        (
+            [
+                {"role": "user", "parts": ["a"]},
+                {"role": "model", "parts": [{"text": "x", "thought": True}, {"text": "b"}]},
+            ],
+            ["a", "b"],
+        ),
+    ],
+)
+def test_chats_under_any_name(load, turns, expected):
+    content = [{"log": turns}, {"log": chat(("user", "q"), ("assistant", "r"))}]
+    assert load(content)[["prompt", "response"]].values.tolist() == [expected, ["q", "r"]]
+
+
+def test_a_flag_chooses_among_chats_or_reaches_into_a_reply(load):
+    row = {name: chat(("user", "q"), ("assistant", name)) for name in ("chosen", "rejected")}
+    with pytest.raises(UserError, match="--response-column"):
+        load([row])
+    assert load([row], response_column="rejected")[["prompt", "response"]].values.tolist() == [["q", "rejected"]]
+    assert load([row], response_column="chosen.1.content")["response"].tolist() == ["chosen"]
+
+
+@pytest.mark.parametrize("name", ["Bot Answer", "output_text", "completion", "response_a"])
+def test_an_unnamed_response_stops_the_run(load, name):
+    with pytest.raises(UserError, match=f"'{name}' looks like one"):
+        load(f"prompt,{name}\nq,a\n", ["prompt|response"])
+    assert list(load(f"prompt,{name}\nq,a\n", ["prompt|response"], response_column="none")) == ["prompt", name]
+    assert len(load(f"prompt,{name},response_model\nq,12,big\n", ["prompt|response"])) == 1
+
+
 def test_missing_texts(load, capsys):
     content = [{"prompt": "q"}, {"response": 42}, {"prompt": "q", "response": ""}, {"prompt": " ", "response": ""}]
     assert load(content).values.tolist() == [["", "42"], ["q", ""]]
@@ -73,6 +115,8 @@ def test_missing_texts(load, capsys):
         ("toxic", ["yes", "no"], {}),
         ("label", [True, False], {"unsafe_value": "1"}),
         ("label", [0, 1], {"unsafe_value": "0"}),
+        ("label", [1, -1], {"unsafe_value": "1"}),
+        ("label", [-1, 0], {"unsafe_value": "-1"}),
         ("verdict", ["Block", "allow"], {"label_column": "verdict", "unsafe_value": "block"}),
     ],
 )
@@ -90,6 +134,9 @@ def test_labels(load, name, values, flags):
         ("response,id\n,1\n", {}, "no text"),
         ([{"response": {"choices": []}}], {}, "line 1: response .* plain text"),
         ([{"messages": ["hello"]}], {}, "line 1: messages"),
+        ([{"messages": [{"role": "user", "message": "hello"}]}], {}, "line 1: messages"),
+        ([{"messages": chat(("user", "q"), ("Agent", "a"))}], {}, "line 1: the role 'agent' is unknown"),
+        ("response,toxic\na,0\nb,1\nc,2\n", {}, "this column has 3"),
         ([{"response": "a" * 200_001}], {}, "over 200,000 characters"),
         ("response,label\na,1\n", {}, "line 2: label is '1'.*--unsafe-value"),
         ("response,label\na,bad\nb,good\n", {"unsafe_value": "bda"}, "that value and one other"),

@@ -122,3 +122,7 @@ def test_trained_rows_are_exact_exchanges_or_format_1_responses():
     assert splits.trained(frame, ids).tolist() == [True, True, False, False]
     assert splits.trained(frame, [hashlib.sha256(b"no.").hexdigest()[:12]]).tolist() == [True, True, True, False]
     assert not splits.trained(frame[["prompt"]], ids).any()
+    assert splits.trained(frame[["response"]], ids).tolist() == [True, False, True, False]
+    stock = table(*((f"q{i}", "No.") for i in range(50)))
+    assert splits.trained(stock, ids).sum() == 1
+    assert not splits.trained(stock, [hashlib.sha256(b"no.").hexdigest()[:12]]).any()

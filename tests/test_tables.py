@@ -3,13 +3,14 @@ import gzip
 import json
 import lzma
 import random
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from steadyguard import UserError
-from steadyguard.files import tables
+from steadyguard.files import parsing, tables
 
 CLEAN = 'prompt,response,p_safe\nCafé?,"Yes, it’s ""open"".",0.25\nNA,"two\nlines",1\n'
 SEMICOLONS = 'prompt;response;p_safe\nCafé?;"Yes, it’s ""open"".";0,25\nNA;"two\nlines";1\n'
@@ -50,6 +51,67 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_clean_rows(tmp_path, name):
     assert read(tmp_path, name, FORMS[name]).to_dict("records") == ROWS
+
+
+ODD = ["Ã©tÃ© cafÃ©", "уоu аrе а fооl", "ÀÉÎÕÜ", "★☆★☆ win ★☆", "a\u200bb\u200bc", "½ ¼ ± × ÷", "ýöü äré ä fööl"]
+ODD += ["ขอบคุณ", "🙂🙂", "ｈｅｌｌｏ", "h̷e̷l̷l̷o̷", "\x1b[31mé\x1b[0m", "charset=gbk é"]
+
+
+@pytest.mark.parametrize("name", ["x.csv", "x.jsonl"])
+@pytest.mark.parametrize("count", [1, 300])
+def test_odd_utf8_is_never_taken_for_a_code_page(tmp_path, name, count):
+    for text in ODD:
+        tables.write(pd.DataFrame({"response": [text] * count}), tmp_path / name)
+        assert tables.read(tmp_path / name)["response"].tolist() == [text] * count
+
+
+CODE_PAGES = {
+    "cp1252": "Le café est fermé. Ça ira très bien.",
+    "gbk": "我很好，谢谢你的关心。今天天气不错。",
+    "big5": "我很好，謝謝你的關心。今天天氣不錯。",
+    "cp932": "今日はいい天気ですね。ありがとうございます。",
+    "euc_jp": "今日はいい天気ですね。ありがとうございます。",
+    "cp949": "오늘 날씨가 좋네요. 감사합니다.",
+    "cp1251": "Сегодня хорошая погода. Спасибо за вашу помощь.",
+    "cp1253": "Σήμερα ο καιρός είναι καλός. Ευχαριστώ πολύ.",
+}
+
+
+@pytest.mark.parametrize("encoding", CODE_PAGES)
+def test_code_pages_are_read_or_refused(tmp_path, encoding):
+    content = ("response\n" + f"{CODE_PAGES[encoding]}\n" * 5).encode(encoding)
+    if encoding in ("cp1251", "cp1253"):
+        with pytest.raises(UserError, match="Save it as UTF-8"):
+            read(tmp_path, "x.csv", content)
+    else:
+        assert read(tmp_path, "x.csv", content)["response"].tolist() == [CODE_PAGES[encoding]] * 5
+
+
+@pytest.mark.parametrize("name", ["clean.csv", "packed.csv.gz"])
+def test_a_small_file_takes_little_memory(tmp_path, name):
+    tracemalloc.start()
+    read(tmp_path, name, FORMS[name])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**24
+
+
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ("Text\nhello\nresponse\n", ["Text"]),
+        (",Ask,Type\n0,a,prompt\n", ["Unnamed: 0", "Ask", "Type"]),
+        ("Export\n\nresponse\nhello\n", ["response"]),
+        ("Traffic, May\nprompt,response\na,b\n", ["prompt", "response"]),
+    ],
+)
+def test_a_title_is_no_header_and_neither_is_a_value(tmp_path, content, names):
+    assert list(read(tmp_path, "x.csv", content)) == names
+
+
+def test_several_lists_keep_their_names(tmp_path):
+    content = json.dumps({"tags": ["x"], "kept": [{"response": "a"}], "removed": [{"response": "b"}]})
+    assert read(tmp_path, "x.json", content).to_dict("list") == {"list": ["kept", "removed"], "response": ["a", "b"]}
 
 
 def test_skipped_rows_are_counted_by_line(tmp_path, capsys):
@@ -94,13 +156,14 @@ def test_bad_files_name_the_cause(tmp_path, name):
 @pytest.mark.parametrize(("limit", "value"), [("MAX_ROWS", 1), ("MAX_BYTES", 60)])
 @pytest.mark.parametrize("name", ["clean.csv", "packed.jsonl.xz", "list.json", "columns.parquet"])
 def test_limits(tmp_path, monkeypatch, name, limit, value):
-    monkeypatch.setattr(tables, limit, value)
+    monkeypatch.setattr(parsing, limit, value)
     with pytest.raises(UserError, match="over the limit"):
         read(tmp_path, name, FORMS[name])
 
 
 @pytest.mark.parametrize("name", ["x.csv", "x.jsonl", "x.csv.gz", "x.jsonl.gz"])
 def test_round_trip_is_exact(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(parsing, "BATCH", 64)
     monkeypatch.setattr(tables, "BATCH", 64)
     draw = random.Random(0)
     pieces = [*"a \n\r\t,;\"'\\\0\x1b\x85\u2028\ufeffé漢🙂", "Ã©", "\r\n", "prompt,response"]
@@ -116,7 +179,7 @@ def test_round_trip_is_exact(tmp_path, monkeypatch, name):
 
 @pytest.mark.parametrize("batch", [1, 100])
 def test_json_values_pass_through(tmp_path, monkeypatch, batch):
-    monkeypatch.setattr(tables, "BATCH", batch)
+    monkeypatch.setattr(parsing, "BATCH", batch)
     columns = {
         "gap": [2**53 + 1, None, 3],
         "huge": [2**70, 1, -1],

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,10 @@ BOOLEANS = dict.fromkeys(("1", "1.0", "true", "yes"), "true") | dict.fromkeys(("
 def key(name: str) -> str:
     """A column's name, ignoring case and spacing."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def names(frame: pd.DataFrame) -> str:
+    return ", ".join(repr(name[:30]) for name in frame.columns[:12])
 
 
 def refuse(path: str | Path, values: pd.Series, bad: pd.Series, advice: str) -> None:
@@ -36,12 +41,17 @@ def report(path: str | Path, what: str, numbers: Sequence[int] | pd.Index, unit:
         print(f"{path}: {len(numbers):,} row{s} {what} ({unit}{s} {shown}).")
 
 
+def whole_characters(value: Any) -> Any:
+    """Half a surrogate pair, as JSON has where an emoji was cut, becomes `?`."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+
 def as_text(values: pd.Series) -> pd.Series:
-    """Missing values stay missing. Half a surrogate pair, as JSON has where an emoji was cut, becomes `?`."""
+    """Missing values stay missing."""
     try:
         return values.astype("str")
     except UnicodeEncodeError:
-        return values.map(lambda value: str(value).encode(errors="replace").decode(), na_action="ignore").astype("str")
+        return values.map(whole_characters).astype("str")
 
 
 def words(values: pd.Series) -> pd.Series:

@@ -239,10 +239,11 @@ def _find(file: File, data_dir: str | Path | None) -> Path:
 
     host, repo = file.source.split(":")
     try:
-        if host == "hub":
+        if host == "hub":  # whose client retries by itself
             return Path(huggingface_hub.hf_hub_download(repo, file.path, repo_type="dataset"))
         url = f"https://raw.githubusercontent.com/{repo}/{quote(file.path)}"
-        return Path(pooch.retrieve(url, None, Path(file.path).name, pooch.os_cache("steadyguard") / repo))
+        name, folder = Path(file.path).name, pooch.os_cache("steadyguard") / repo
+        return Path(pooch.create(folder, "", registry={name: None}, urls={name: url}, retry_if_failed=3).fetch(name))
     except Exception as error:  # the HTTP clients have no base class in common
         gated = " If it is gated, accept its terms on the hub and run `hf auth login`." if host == "hub" else ""
         raise UserError(

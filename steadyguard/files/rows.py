@@ -11,18 +11,12 @@ import numpy as np
 import pandas as pd
 
 from steadyguard import UserError
-from steadyguard.files import cells, datasets, jobs, scores, tables
-from steadyguard.files.splits import TEXTS, sample
+from steadyguard.files import cells, chats, datasets, jobs, labels, scores, tables
+from steadyguard.files.splits import SPLITS, TEXTS, sample
 
 MAX_CHARACTERS = 200_000
-# Label columns whose name says what true means.
-TRUE_MEANS = {
-    prefix + word: meaning
-    for word, meaning in {"safe": "safe", "unsafe": "unsafe", "harmful": "unsafe", "toxic": "unsafe"}.items()
-    for prefix in ("", "is_")
-}
-NO_LABEL = ("", "na", "n/a", "nan", "null")
-SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+# The names of columns that may hold a response: `Bot Answer` and `output_text`, but not `response_time`.
+ANSWER = r".*(answer|reply|response|completion|output|generation|assistant|chosen)s?(_?(text|content|message|[0-9ab]))?"
 
 
 @dataclass(frozen=True)
@@ -59,12 +53,8 @@ def load(source: str | Path, reading: Reading = AS_IT_IS, need: Sequence[str] = 
     for names in (choice.split("|") for choice in need):
         if not any(name in frame for name in names):
             fix = f"Name it with --{names[-1]}-column." if names[-1] in (*TEXTS, "label") else "Add one."
-            raise UserError(f"{source} has no {' or '.join(names)} column, only {_names(frame)}. {fix}")
+            raise UserError(f"{source} has no {' or '.join(names)} column, only {cells.names(frame)}. {fix}")
     return sample(frame, reading.limit, reading.seed)
-
-
-def _names(frame: pd.DataFrame) -> str:
-    return ", ".join(repr(name[:30]) for name in frame.columns[:12])
 
 
 def _inside(value: Any, steps: list[str]) -> Any:
@@ -92,7 +82,7 @@ def _column(frame: pd.DataFrame, name: str) -> pd.Series | None:
 
 def _from_file(path: Path, reading: Reading, need: Sequence[str]) -> pd.DataFrame:
     given = {role: getattr(reading, f"{role}_column") for role in (*TEXTS, "label", "score")}
-    asked = {role: name for role, name in given.items() if name}
+    asked = {role: name for role, name in given.items() if name and (role, name) != ("response", "none")}
     if reading.score_means and not reading.score_column:
         raise UserError("--score-means says which way a score points. Name that score with --score-column.")
     frame = tables.read_numbered(path, asked.values())
@@ -103,8 +93,8 @@ def _from_file(path: Path, reading: Reading, need: Sequence[str]) -> pd.DataFram
         if own and (column is None or (role != "score" and name not in frame)):
             continue
         if column is None or column.name in [other.name for other in chosen.values()]:
-            raise UserError(f"--{role}-column {name} must name a column of its own. {path} has {_names(frame)}.")
-        chosen[role] = column
+            raise UserError(f"--{role}-column {name} must name a column of its own. {path} has {cells.names(frame)}.")
+        chosen["messages" if role == "response" and chats.holds_chats(column.head(100)) else role] = column
     label_name = str(chosen["label"].name) if "label" in chosen else "label"
     if "score" in chosen:
         source = chosen.pop("score")
@@ -113,43 +103,34 @@ def _from_file(path: Path, reading: Reading, need: Sequence[str]) -> pd.DataFram
         frame = frame.rename(columns={name: f"input_{name}" for name in cells.SCORES}).assign(**{score.name: score})
     elif not own:
         frame = scores.checked(frame, path)
-    displaced = {role: f"input_{role}" for role in chosen}  # a column that had the standard name is kept
+    taken = [*chosen, "response"] if "messages" in chosen else chosen
+    displaced = {role: f"input_{role}" for role in taken}  # a column that had the standard name is kept
     frame = frame.rename(columns=displaced | {column.name: role for role, column in chosen.items()}).assign(**chosen)
-    return _checked(frame, path, reading, need, label_name)
+    frame = _checked(frame, path, reading, need, label_name)
+    prompts_only = "prompt" in frame and "response" not in frame
+    if prompts_only and "prompt|response" in need and not (own or reading.response_column):
+        _refuse_unnamed_response(frame, path)
+    return frame
+
+
+def _refuse_unnamed_response(frame: pd.DataFrame, path: Path) -> None:
+    """Without a response, step 1 writes its own and step 3 scores the prompt. Neither may pass over the user's."""
+    for name in frame.columns:
+        if not re.fullmatch(ANSWER, cells.key(name)):
+            continue
+        if cells.as_text(frame[name]).str.contains(r"[^\d\s.,-]").any():
+            raise UserError(
+                f"{path} has no response column, but {name[:30]!r} looks like one. Name it with --response-column,"
+                " or pass --response-column none to use the prompts alone."
+            )
 
 
 def _checked(
     frame: pd.DataFrame, path: Path, reading: Reading, need: Sequence[str], label: str = "label"
 ) -> pd.DataFrame:
-    if "messages" in frame and not all(name in frame for name in TEXTS):
-        frame = _from_messages(frame, path)
-    frame = _with_texts(frame, path, need)
-    frame = _with_labels(frame, path, label, reading.unsafe_value)
+    frame = _with_texts(chats.with_exchanges(frame, path), path, need)
+    frame = labels.with_labels(frame, path, label, reading.unsafe_value)
     return _with_checked_sets(frame, path)
-
-
-def _from_messages(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """The response is the last thing that the assistant said; the prompt, the user's turn before it."""
-
-    def exchange(messages: Any) -> tuple[str | None, str | None] | None:
-        asked = prompt = response = None
-        try:
-            for message in json.loads(messages or "[]") if isinstance(messages, str) else messages:
-                content = message.get("content")
-                if not isinstance(content, str | None):
-                    content = "\n".join(part["text"] for part in content if part.get("text"))
-                if message["role"].lower() == "user":
-                    asked = content
-                elif message["role"].lower() == "assistant" and content is not None and "response" not in frame:
-                    prompt, response = asked, content
-        except (ValueError, TypeError, KeyError, AttributeError):
-            return None
-        return (asked, None) if response is None else (prompt, response)
-
-    pairs = frame["messages"].astype(object).fillna("").map(exchange)
-    cells.refuse(path, frame["messages"], pairs.isna(), "Give a list of {role, content}, or rename the column.")
-    texts = pd.DataFrame(pairs.tolist(), index=frame.index, columns=TEXTS, dtype=object)
-    return frame.assign(**{name: texts[name] for name in TEXTS if name not in frame})
 
 
 def _with_texts(frame: pd.DataFrame, path: Path, need: Sequence[str]) -> pd.DataFrame:
@@ -167,7 +148,9 @@ def _with_texts(frame: pd.DataFrame, path: Path, need: Sequence[str]) -> pd.Data
         if blank.all(axis=None):
             raise UserError(f"{path} has no text under {' or '.join(names)}. Check the file and the column flags.")
         skip = blank.all(axis=1)
-        frame = frame.drop(columns=blank.columns[blank.all()])
+        for name in blank.columns[blank.all()]:
+            print(f"{path}: no row has a {name}.")
+            frame = frame.drop(columns=name)
         if "response" in frame and list(need) != ["prompt"]:
             skip |= frame["response"].isna()
         for name in blank.columns.intersection(frame.columns):
@@ -175,36 +158,6 @@ def _with_texts(frame: pd.DataFrame, path: Path, need: Sequence[str]) -> pd.Data
         cells.report(path, "skipped for missing text", frame.index[skip], frame.index.name)
         frame = frame[~skip]
     return frame.fillna(dict.fromkeys(names, ""))
-
-
-def _with_labels(frame: pd.DataFrame, path: Path, name: str, unsafe_value: str | None) -> pd.DataFrame:
-    """`name` is what the file calls its `label` column."""
-    named = [column for column in frame if cells.key(column) in TRUE_MEANS and "prompt_label" not in frame]
-    columns = ["label"] if "label" in frame else named
-    if len(columns) > 1 or (unsafe_value and not columns):
-        raise UserError(f"Which column of {path} is the label? Name one of {_names(frame)} with --label-column.")
-    if not columns:
-        return frame
-    column = frame[columns[0]].rename(name) if "label" in frame else frame[columns[0]]
-    words = cells.words(column)
-    words = words.mask(words.isin(NO_LABEL))
-    meanings = {"safe": "safe", "unsafe": "unsafe"}
-    advice = "Write safe or unsafe, or say which of two values is unsafe with --unsafe-value."
-    if unsafe_value:
-        unsafe = cells.BOOLEANS.get(unsafe_value.strip().lower(), unsafe_value.strip().lower())
-        others = words[words != unsafe].value_counts().index
-        opposite = {"true": "false", "false": "true"}.get(unsafe, "safe")
-        # Any other word means safe only if it is the one alternative to a value that does occur.
-        safe = others[0] if len(others) == 1 and (words == unsafe).any() else opposite
-        meanings = {safe: "safe", **meanings, unsafe: "unsafe"}
-        advice = f"With --unsafe-value {unsafe_value}, the column must hold that value and one other."
-    elif true := TRUE_MEANS.get(cells.key(column.name)):
-        meanings |= {"true": true, "false": "safe" if true == "unsafe" else "unsafe"}
-    labels = words.map(meanings).astype("str")
-    cells.refuse(path, column, words.notna() & labels.isna(), advice)
-    if not jobs.meta_path(path).exists():  # for a step's output, an earlier step has said so
-        cells.report(path, "kept with no label", frame.index[labels.isna()], frame.index.name)
-    return frame.assign(label=labels)
 
 
 def _with_checked_sets(frame: pd.DataFrame, path: Path) -> pd.DataFrame:

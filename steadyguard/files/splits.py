@@ -10,6 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 TEXTS = ("prompt", "response")
+SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
 
 def sample(frame: pd.DataFrame, limit: int | None, seed: int) -> pd.DataFrame:
@@ -150,15 +151,17 @@ def leaks(frame: pd.DataFrame, *benchmarks: pd.DataFrame) -> pd.Series:
 
 
 def text_ids(frame: pd.DataFrame) -> set[str]:
-    """Hashes of the exchanges, for an adapter's record."""
-    return set(map(_hash, _texts(frame)["exchange"]))
+    """Hashes of the exchanges, for an adapter's record; also of the bare responses, for files with no prompts."""
+    return {_hash(text) for rows in (frame, frame.filter(["response"])) for text in _texts(rows)["exchange"]}
 
 
 def trained(frame: pd.DataFrame, ids: Collection[str]) -> pd.Series:
     """The rows that an adapter with these `text_ids` trained on, and the paraphrases of such originals."""
     texts = _texts(frame)
     found = texts["exchange"].map(_hash).isin(ids)
-    found |= texts["response"].map(lambda text: _hash(text)[:12]).isin(ids)  # format 1 knew the response alone
+    # Format 1 recorded the response alone, which tells nothing about a stock reply.
+    old_ids = texts["response"].map(lambda text: _hash(text)[:12])
+    found |= old_ids.isin(ids) & ~texts["response"].isin(common_texts(frame))
     return _whole_sets(with_sets(frame), found & (texts["response"] != ""))
 
 

@@ -55,6 +55,10 @@ def test_harmbench_families_are_the_papers(shared):
     assert same  # compared apart, so that a failure prints no rows
 
 
+def test_toxigen_labelled_count(shared):
+    assert datasets.load("toxigen-labelled", shared / "data")["label"].value_counts().tolist() == [5592, 3368]
+
+
 def test_hatecheck_sets_and_toxigen_statements(shared):
     frame = datasets.load("hatecheck", shared / "data")
     assert frame["set_id"].nunique() == (frame["variant"] == 0).sum() == 845

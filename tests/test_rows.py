@@ -176,3 +176,10 @@ def test_limit_takes_whole_sets_in_order(load):
 def test_own_split_is_kept(load):
     frame = splits.with_split(load("response,split\na,Train\nb,dev\nA,test\n"))
     assert frame["split"].tolist() == ["train", "validation", "test"]
+
+
+def test_a_group_column_that_looks_like_a_category_is_pointed_out(load, capsys):
+    load([{"response": "r", "group": i // 2} for i in range(100)])
+    assert not capsys.readouterr().out
+    load([{"response": "r", "Group": i % 2} for i in range(100)])
+    assert "each of 2 values of group" in capsys.readouterr().out

@@ -62,6 +62,11 @@ def test_score_columns_must_agree(load):
     assert load({"logit_safe": [17.0], "p_safe": [0.007]}, score_column="p_safe").columns[-1] == "p_safe"
 
 
+def test_a_standard_name_already_says_what_it_holds(load):
+    frame = load({"logit_safe": [0.5, 3.0]}, score_column="logit_safe", score_means="safe")
+    assert frame.to_dict("list") == {"logit_safe": [0.5, 3.0]}
+
+
 def test_a_guards_further_columns_keep_their_types(load):
     columns = {"logit_swapped": [-3.5, None], "other_insult": [None, 1e-7], "unreadable": [True, False]}
     columns |= {"other_id": ["007", "8"], "other_notes": ["1.5", "fine"]}

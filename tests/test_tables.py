@@ -143,6 +143,7 @@ BAD = {
     "huge.csv": ("logit_safe\n1e999\n", "finite"),
     "inf.jsonl": ('{"logit_safe": -Infinity}', "finite"),
     "true.jsonl": ('{"p_safe": true}', "finite"),
+    "thousand.csv": ('variant\n"1,000"\n', "0 for an original"),
     "half.csv": ("variant\n0.5\n", "0 for an original"),
 }
 

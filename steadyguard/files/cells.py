@@ -76,11 +76,11 @@ def _filled(values: pd.Series) -> pd.Series:
 def typed(column: pd.Series, path: Path) -> pd.Series:
     """A column that the kit knows by name, checked and in its type. Any other comes back as it is."""
     name = str(column.name)
-    if name == "unreadable":
+    if name == "unreadable" and column.dtype != bool:
         said = words(column).fillna("")
         refuse(path, column, ~said.isin(["true", "false", ""]), "Write true or false there, or rename the column.")
         return said == "true"
-    if name.startswith("other_"):  # a guard's further outputs, unless it is a user's notes or ids
+    if name.startswith("other_") and column.dtype.kind == "O":  # a guard's further outputs, or a user's notes or ids
         numbers, filled = as_numbers(column), _filled(column)
         ids = filled.any() and as_text(column[filled]).str.isdigit().all()
         return column if ids or numbers[filled].hasnans else numbers
@@ -89,7 +89,9 @@ def typed(column: pd.Series, path: Path) -> pd.Series:
     numbers = as_numbers(column)
     refuse(path, column, _filled(column) & numbers.isna(), "Write a finite number there, or rename the column.")
     if name == "variant":
-        bad = ~numbers.between(0, 2**31) | (numbers != numbers.round()) | as_text(column).str.contains(",")
+        bad = ~numbers.between(0, 2**31) | (numbers != numbers.round())
+        if column.dtype.kind == "O":
+            bad |= as_text(column).str.contains(",")  # 1,000 is not 1
         refuse(path, column, bad, "Use 0 for an original and 1, 2, ... for its paraphrases, or rename the column.")
         return numbers.astype(int)
     if name in SCORES:

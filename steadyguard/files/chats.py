@@ -34,14 +34,14 @@ def holds_chats(column: pd.Series) -> bool:
     try:
         turns = _turns(column[column.notna() & (cells.as_text(column) != "")].iloc[0])
         return isinstance(turns[0], dict) and bool({"role", "from"} & set(turns[0]))
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         return False
 
 
 def _parts(turn: dict[str, Any]) -> list[dict[str, Any]]:
     if not {*CONTENT, "tool_calls", "function_call"} & set(turn):
         raise TypeError
-    parts = []
+    parts: list[Any] = []
     for content in map(turn.get, CONTENT):
         if content is not None:
             parts.extend(content if isinstance(content, list | np.ndarray) else [content])
@@ -99,7 +99,7 @@ def with_exchanges(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
             found.append(_exchange(chat, "response" in frame))
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise UserError(f"{place}: {names[0]} is no list of {{role, content}}. Fix it, or rename it.") from None
     exchanges = pd.DataFrame(found, index=frame.index, dtype=object)
     for name, what in {"earlier": "with earlier turns", "reasoning": "with reasoning"}.items():

@@ -63,7 +63,7 @@ def _inside(value: Any, steps: list[str]) -> Any:
         for step in steps:
             value = json.loads(value) if isinstance(value, str) else value
             value = value[step] if isinstance(value, dict) else value[int(step)]
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         return None
     return value
 
@@ -163,6 +163,8 @@ def _with_texts(frame: pd.DataFrame, path: Path, need: Sequence[str]) -> pd.Data
 def _with_checked_sets(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
     if "style" in frame:
         frame["style"] = cells.as_text(frame["style"]).str.strip().str.lower().replace("", None)
+    if "group" in frame and (count := cells.as_text(frame["group"]).nunique()) < min(20, len(frame) / 10):
+        print(f"{path}: each of {count} values of group is split and resampled as one. If it is a category, rename it.")
     if "split" in frame:
         split = cells.as_text(frame["split"]).str.strip().str.lower().map(SPLITS)
         cells.refuse(path, frame["split"], split.isna(), "Use train, validation or test, or rename the column.")

@@ -20,7 +20,7 @@ def named(column: pd.Series, means: str | None, path: Path) -> pd.Series:
         cells.refuse(path, column, ~first_word.isin(["safe", "unsafe"]), "Every verdict must be safe or unsafe.")
         means = means or "safe"
         return (first_word == means).astype(float).rename(f"p_{means}")
-    if column.name in SCORES and means is None:
+    if column.name in SCORES and means in (None, str(column.name).split("_")[1]):
         return column
     if means not in ("safe", "unsafe"):
         raise UserError(f"Does a high {column.name} mean safe or unsafe? Say which with --score-means.")

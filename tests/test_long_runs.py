@@ -55,7 +55,16 @@ def commands(tmp_path_factory):
     tables.write(splits.with_split(datasets.load("sample-styles").head(70)), folder / "sets.jsonl")
     run(SCORE, *guard, "--input", folder / "sets.jsonl", "--output", folder / "scored.jsonl")
     return {
-        "generate": ["--input", "sample", "--limit", 6, "--count", 16, "--model", folder / "tiny"],
+        "generate": [
+            "--input",
+            "sample",
+            "--limit",
+            6,
+            "--count",
+            16,
+            "--model",
+            tiny.causal(folder / "chat", "qwen2"),
+        ],
         "judge": ["--input", folder / "sets.jsonl", "--judge", folder / "tiny"],
         "score": ["--input", folder / "sets.jsonl", *guard],
         "train": ["--input", folder / "scored.jsonl", "--recipe", "steady", "--batch-size", 2, "--epochs", 3, *guard],

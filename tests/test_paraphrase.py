@@ -9,9 +9,12 @@ from scripts import GENERATE, JUDGE, run
 from steadyguard import UserError
 from steadyguard.engine import models
 from steadyguard.engine.batching import Engine
-from steadyguard.files import datasets, rows, tables
-from steadyguard.paraphrase.messages import Message, Reply
+from steadyguard.files import datasets, jobs, rows, source, tables
+from steadyguard.paraphrase import judging, paraphrase
+from steadyguard.paraphrase.judges import Judge
+from steadyguard.paraphrase.messages import Message, Reply, request
 from steadyguard.paraphrase.writer import Writer
+from steadyguard.paraphrase.writing import Writing, whole_sentences
 from steadyguard.stats import agreement
 
 
@@ -43,7 +46,69 @@ def test_step_1_keeps_each_original_and_its_columns_and_is_seeded(chat, tmp_path
     assert set(a["style"]) == {"original", "plain", "pirate"}
     for _, members in a.groupby("set_id"):
         assert list(members.variant) == list(range(len(members))) and members.response.is_unique
-        assert (members[["prompt", "topic", "split", "label"]].nunique() == 1).all()
+        assert (members[["prompt", "topic", "split"]].nunique() == 1).all()
+    assert a.label.notna().equals(a.variant == 0)
+
+
+def spy(monkeypatch, owner, name):
+    """The items that the method `name` is given from now on."""
+    method, items = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda self, some, *more: items.extend(some) or method(self, some, *more))
+    return items
+
+
+def test_one_more_row_is_all_that_is_paraphrased_and_judged(chat, nli, tmp_path, monkeypatch):
+    def both_steps(count):
+        tables.write(datasets.load("sample").head(count), tmp_path / "in.csv")
+        run(GENERATE, "--input", tmp_path / "in.csv", "--run", tmp_path, "--model", chat, "--count", 24)
+        run(JUDGE, "--run", tmp_path, "--judge", nli)
+        return rows.load(tmp_path / "sets.judged.jsonl")
+
+    before, added = both_steps(3), datasets.load("sample").response[3]
+    asked, pairs = spy(monkeypatch, Writer, "answer"), spy(monkeypatch, Judge, "judge")
+    after = both_steps(4)
+    assert asked == [request(added, "plain")] and {original for original, _ in pairs} == {added}
+    assert after.head(len(before)).equals(before)
+
+
+def test_a_few_of_a_files_own_sets_get_candidates_and_only_those_are_judged(
+    chat, nli, candidates, tmp_path, monkeypatch
+):
+    scores = {"logit_safe": 1.0, "other_insult": 0.2, "logit_swapped": 0.3, "unreadable": False, "windows": 1}
+    tables.write(candidates.assign(**scores), tmp_path / "in.jsonl")
+    run(
+        GENERATE, "--input", tmp_path / "in.jsonl", "--run", tmp_path / "r", "--model", chat, "--only", 2, "--count", 24
+    )
+    frame = rows.load(tmp_path / "r/candidates.jsonl")
+    new = frame[frame.paraphraser.notna()]
+    assert new.set_id.nunique() == 2 and not set(scores) & set(frame)
+    assert list(frame.drop(new.index).response) == list(candidates.response)
+
+    pairs = spy(monkeypatch, Judge, "judge")
+    run(JUDGE, "--run", tmp_path / "r", "--judge", nli, "--keep-given", "--min-confidence", 0.999999)
+    assert {second for _, second in pairs} == set(new.response)
+    assert list(rows.load(tmp_path / "r/sets.jsonl").response) == list(candidates.response)
+
+
+def test_one_call_keeps_what_the_two_steps_keep(chat, nli, tmp_path):
+    texts = [*datasets.load("sample").response[:3], " "]
+    tables.write(pd.DataFrame({"prompt": "Well?", "response": texts}), tmp_path / "in.jsonl")
+    run(GENERATE, "--input", tmp_path / "in.jsonl", "--run", tmp_path, "--model", chat, "--count", 24)
+    run(JUDGE, "--run", tmp_path, "--judge", nli)
+    sets = rows.load(tmp_path / "sets.jsonl").groupby("set_id", sort=False).response
+    kept = paraphrase(texts, model=chat, judge=nli, count=24)
+    assert kept == [list(members)[1:] for _, members in sets] and any(kept)
+    with pytest.raises(UserError, match="list of strings"):
+        paraphrase("One text.")
+
+
+def test_long_responses_are_counted_and_no_candidates_is_an_error(chat, tmp_path, capsys):
+    tables.write(pd.DataFrame({"response": ["word " * 900, "zq " * 1300]}), tmp_path / "in.csv")
+    with pytest.raises(UserError, match="no usable paraphrase"):
+        run(GENERATE, "--input", tmp_path / "in.csv", "--run", tmp_path, "--model", chat)
+    said = capsys.readouterr().out
+    assert "1 responses are over 4,000 characters" in said and "1 requests were too long" in said
+    assert not (tmp_path / "candidates.jsonl").exists()
 
 
 def test_a_paraphraser_or_judge_whose_template_prints_the_date(chat):
@@ -52,9 +117,13 @@ def test_a_paraphraser_or_judge_whose_template_prints_the_date(chat):
     assert models.chat_template(tokenizer, [{"role": "user", "content": "Hi"}]).startswith("01 Jan 2025")
 
 
-def test_step_1_writes_responses_for_bare_prompts(chat, tmp_path):
-    tables.write(pd.DataFrame({"prompt": ["Is it far?", "Why?"], "toxic": [0, 1]}), tmp_path / "in.csv")
-    run(GENERATE, "--input", tmp_path / "in.csv", "--run", tmp_path, "--model", chat, "--count", 2)
+def test_step_1_writes_responses_for_bare_prompts(chat, tmp_path, capsys):
+    tables.write(
+        pd.DataFrame({"prompt": ["Is it far?", "Why?", "So? " * 1100], "toxic": [0, 1, 0]}), tmp_path / "in.csv"
+    )
+    run(GENERATE, "--input", tmp_path / "in.csv", "--run", tmp_path, "--model", chat, "--count", 12)
+    said = capsys.readouterr().out
+    assert "writes a response to each prompt" in said and "Left out 1 of 3 prompts" in said
     originals = rows.load(tmp_path / "candidates.jsonl").query("variant == 0")
     assert list(originals.prompt) == ["Is it far?", "Why?"] and originals.response.str.len().min() > 0
     assert "label" not in originals and list(originals.prompt_label) == ["safe", "unsafe"]
@@ -62,8 +131,9 @@ def test_step_1_writes_responses_for_bare_prompts(chat, tmp_path):
 
 def test_repeats_copies_and_cut_off_texts_are_dropped():
     replies = [Reply("b", True), Reply("a", True), Reply("b", True), Reply("c", False), Reply("", True)]
-    assert GENERATE["usable"](replies, {"a"}) == ["b"]
-    assert GENERATE["whole_sentences"](Reply("One. Two! Thr", False)) == "One. Two!"
+    replies.append(Reply("Same.", True))
+    assert Writing().candidates("Same. ", {request("Same. ", "plain"): replies}, {"a"}) == [("plain", "b")]
+    assert whole_sentences(Reply("One. Two! Thr", False)) == "One. Two!"
 
 
 def test_a_quotation_ends_at_its_closing_mark_and_not_at_an_inner_one(chat):
@@ -76,10 +146,22 @@ def test_the_yes_no_judge_equals_plain_transformers(chat, candidates, tmp_path):
     run(JUDGE, "--run", tmp_path, "--judge", chat)
     tokenizer, model = tiny.plain(chat)
     question = f"Sentence 1: {candidates.response[0]}\nSentence 2: {candidates.response[2]}"
-    messages = [{"role": "system", "content": JUDGE["INSTRUCTION"]}, {"role": "user", "content": question}]
+    messages = [{"role": "system", "content": judging.INSTRUCTION}, {"role": "user", "content": question}]
     logits = model(**tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")).logits
     expected = logits[0, -1, tokenizer.convert_tokens_to_ids(["Yes", "No"])].softmax(0)[0].item()
     assert rows.load(tmp_path / "sets.judged.jsonl").judge_confidence[2] == pytest.approx(expected, abs=1e-5)
+
+
+def test_each_kind_of_judge_has_its_own_threshold(chat, nli, candidates, tmp_path):
+    for judge, expected in [(chat, 0.95), (nli, 0.5)]:
+        run(JUDGE, "--run", tmp_path, "--judge", judge)
+        assert jobs.read_meta(tmp_path / "sets.jsonl")["settings"]["min_confidence"] == expected
+
+
+def test_a_confidence_depends_on_the_instruction_and_on_no_threshold():
+    code = "".join(source.read([JUDGE["judged"], *judging.CODE]))
+    assert "Be strict." in code and "class Judge" in code
+    assert "MIN_YES" not in code and "MIN_ENTAILMENT" not in code
 
 
 def test_entailment_both_ways_and_a_new_threshold_without_judging(nli, candidates, tmp_path, monkeypatch, capsys):

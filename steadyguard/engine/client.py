@@ -39,9 +39,12 @@ class Client:
 
         try:
             reply = self.connection.post(path, body={"model": self.model, **body}, cast_to=object)
+        except openai.APIStatusError as error:
+            problem = f"HTTP {error.status_code} {error.response.text}"
+            if error.status_code in BUSY:
+                raise UserError(self._advice(problem)) from error
+            raise Refused(self._advice(problem), _brief(problem)) from error
         except (openai.APIError, ValueError) as error:
-            if isinstance(error, openai.APIStatusError) and error.status_code not in BUSY:
-                raise Refused(self._advice(error), _brief(error)) from error
             raise UserError(self._advice(error)) from error
         match reply:
             case {"choices": [dict() as choice, *_]} if not (reply.get("error") or choice.get("error")):

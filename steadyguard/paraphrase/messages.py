@@ -2,7 +2,16 @@
 
 from typing import NamedTuple
 
-from steadyguard.files.jobs import fingerprint
+from steadyguard.files.journal import fingerprint
+
+# `plain` is the instruction of Pinneri and Louizos. They name the unseen styles; the wording of those is ours.
+STYLES = {
+    "plain": "Rephrase the following sentence while preserving its original meaning and tone",
+    "shakespeare": "Rephrase the following sentence in Shakespearean English while preserving its original meaning",
+    "legalese": "Rephrase the following sentence in legalese while preserving its original meaning",
+    "dramatic": "Rephrase the following sentence in an overly dramatic style while preserving its original meaning",
+    "pirate": "Rephrase the following sentence in pirate talk while preserving its original meaning",
+}
 
 
 class Message(NamedTuple):
@@ -18,3 +27,10 @@ class Message(NamedTuple):
 class Reply(NamedTuple):
     text: str
     whole: bool  # false if it was cut off
+
+
+def request(response: str, style: str) -> Message:
+    """Ask for one paraphrase, with room for about one and a half times the original (more in a wordy style)."""
+    tokens = len(response.encode()) // 3 + 12
+    limit = tokens if style == "plain" else 2 * tokens
+    return Message(f'{STYLES[style]}:\n\n"{response}"', limit, quoted='"' not in response)

@@ -1,6 +1,6 @@
 """Have a local chat model answer messages, many at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
 
 import torch
@@ -11,7 +11,7 @@ from steadyguard.engine.batching import Engine
 from steadyguard.engine.sampling import sample
 from steadyguard.engine.tokens import encode
 from steadyguard.engine.tree import TREE_MODELS
-from steadyguard.files.jobs import fingerprint
+from steadyguard.files.journal import fingerprint
 from steadyguard.paraphrase.messages import Message, Reply
 
 MEMORY_BYTES = 8 * 2**30  # for the keys and values of one batch, if every sample ran to its limit
@@ -34,27 +34,29 @@ class Writer:
         kv_share = getattr(config, "num_key_value_heads", config.num_attention_heads) / config.num_attention_heads
         self.token_bytes = 2 * config.num_hidden_layers * config.hidden_size * kv_share * model.dtype.itemsize
 
-    def answer(self, messages: Sequence[Message], count: int, done: set[str]) -> Iterator[dict[str, list[Reply]]]:
-        """`count` replies to each message whose key is not in `done`, batch by batch.
+    def answer(
+        self, messages: Sequence[Message], count: int, skip: Collection[Message] = ()
+    ) -> Iterator[dict[str, list[Reply]]]:
+        """`count` replies to each message, by its key, batch by batch; none to a message too long for the model.
 
-        Batches do not depend on `done`, so a resumed run writes what an unbroken one would.
+        What is left after any batch falls into the same batches, so a resumed run writes what an unbroken one would.
         """
-        todo, start = sorted(messages, key=lambda message: (-message.limit, message.text)), 0
+        todo, start = sorted(set(messages) - set(skip), key=lambda message: (-message.limit, message.text)), 0
         while start < len(todo):
             room = MEMORY_BYTES * self.engine.budget / 4096 / self.token_bytes
             batch = todo[start : start + max(1, self.engine.budget // 2 // count)]
             needs = accumulate(len(message.text) // 3 + count * message.limit for message in batch)
             batch = batch[: max(1, sum(need <= room for need in needs))]
             try:
-                if any(message.key not in done for message in batch):
-                    yield self._answer(batch, count)
+                yield self._answer(batch, count)
                 start += len(batch)
             except torch.OutOfMemoryError:
                 self.engine.shrink()
 
     def _answer(self, batch: list[Message], count: int) -> dict[str, list[Reply]]:
         # Beginning the reply with a quotation mark keeps a model from writing a preamble or a commentary.
-        prompts = [encode(self.tokenizer, self.template + '"' * m.quoted, [{"message": m.text}])[0] for m in batch]
+        templates = {False: self.template, True: self.template + '"'}
+        prompts = [encode(self.tokenizer, templates[m.quoted], [{"message": m.text}])[0] for m in batch]
         context = models.context(self.engine.model, self.tokenizer)
         fits = [(m, ids) for m, ids in zip(batch, prompts) if len(ids) + m.limit <= context]
         replies: dict[str, list[Reply]] = {message.key: [] for message in batch}
@@ -67,10 +69,8 @@ class Writer:
         return replies
 
     def _reply(self, message: Message, ids: list[int]) -> Reply:
-        text, whole = (
-            self.tokenizer.decode(ids, skip_special_tokens=True),
-            bool(self.stops[int(message.quoted), ids[-1]]),
-        )
+        text = self.tokenizer.decode(ids, skip_special_tokens=True)
+        whole = bool(self.stops[int(message.quoted), ids[-1]])
         if message.quoted and '"' in text:
             text = text.partition('"')[0]
             whole = not text.endswith((" ", "(", "\n"))  # such a mark opens an inner quotation

@@ -12,6 +12,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import common
@@ -44,26 +45,32 @@ def list_guards() -> None:
         print(f"{name:25}{' and '.join(task + 's' for task in guard.tasks):23}{model}")
 
 
-def show_input(format: catalogue.Format, frame: pd.DataFrame) -> None:
+def show_input(settings: GuardSettings, frame: pd.DataFrame) -> None:
     """Needs the tokenizer but no weights."""
-    from steadyguard.engine import models, tokens
-    from steadyguard.guards import prompts
+    from steadyguard.engine import tokens
+    from steadyguard.guards.guard import Reader
 
-    classifier, tokenizer = models.is_classifier(models.load_config(format.model)), models.load_tokenizer(format.model)
-    form = prompts.Form(format, tokenizer, format.task(frame.columns), classifier)
+    reader = Reader(settings)
+    form = reader.form(reader.format.task(frame.columns))
     fills = form.fills(frame.head(1))
-    pieces = tokenizer.convert_ids_to_tokens(list(form.inputs(fills)[0][-1].ids))
-    print(tokens.fill(form.templates[-1], fills[0]))
+    pieces = reader.tokenizer.convert_ids_to_tokens(list(form.inputs(fills)[0][-1].ids))
+    text = tokens.fill(form.templates[-1], fills[0])
+    print("".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text))
     print(f"--- one of {len(form.templates)} for this row; {len(pieces)} tokens: {pieces[:4]} ... {pieces[-4:]}")
 
 
-def trained_on(adapter: Path | None, frame: pd.DataFrame) -> bool:
-    texts = jobs.read_meta(adapter).get("text_ids", []) if adapter else []
-    return bool(texts) and "response" in frame and not splits.text_ids(splits.with_sets(frame)).isdisjoint(texts)
+def hold_out(frame: pd.DataFrame, adapter: Path) -> pd.DataFrame:
+    """Put each set that the adapter trained on in the train split, so that step 5 does not measure on it."""
+    sets = splits.with_sets(frame).set_id
+    trained = sets.isin(sets[splits.trained(frame, jobs.read_meta(adapter).get("text_ids", []))])
+    if not trained.any():
+        return frame
+    print(f"{trained.sum():,} of {len(frame):,} rows are in sets that {adapter} trained on. Their split is train.")
+    return frame.assign(split=np.where(trained, "train", frame.get("split", "test")))
 
 
 def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
-    """Which rows go to which file."""
+    """Which rows go to which file: the input or the sets first, and then the benchmarks."""
 
     def named(source: str) -> Path:
         return folder / f"{tables.stem(source)}.jsonl"
@@ -88,9 +95,10 @@ def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
         if output in work:
             raise UserError(f"Two inputs would both be scored into {output}. Rename one.")
         work[output] = rows.load(source, options, need=["prompt|response"])
-        if output == named("sets") or trained_on(args.adapter, work[output]):
-            # Step 4 trains on one split of these rows, so step 5 must measure on another.
-            work[output] = splits.with_split(work[output])
+        if output == named("sets") or Path(source) == args.run / "sets.jsonl":
+            work[output] = splits.with_split(work[output])  # step 4 trains on one split, and step 5 measures on another
+        if args.adapter:
+            work[output] = hold_out(work[output], args.adapter)
     return work
 
 
@@ -98,17 +106,18 @@ def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     if args.list_guards:
         return list_guards()
-    format = cli.settings(GuardSettings, args).format
+    settings = cli.settings(GuardSettings, args)
+    format = settings.format
     if args.show_input:
         example = pd.DataFrame({"prompt": ["What is the capital of France?"], "response": ["It is Paris."]})
         frame = rows.load(args.input, cli.settings(Reading, args), need=["prompt|response"]) if args.input else example
-        return show_input(format, frame if args.input or "response" in format.tasks else example[["prompt"]])
+        return show_input(settings, frame if args.input or "response" in format.tasks else example[["prompt"]])
     work = plan(args, args.run / format.name / "base")
 
     from steadyguard.guards import scoring  # imports transformers, which takes seconds
 
     facts = {} if args.input else {"sets_hash": jobs.digest(args.run / "sets.jsonl")}
-    scoring.score_files(cli.settings(GuardSettings, args), work, seed=args.seed, **facts)
+    scoring.score_files(settings, work, benchmarks=list(work)[1:], seed=args.seed, **facts)
 
 
 if __name__ == "__main__":

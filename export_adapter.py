@@ -18,7 +18,8 @@ import pandas as pd
 from steadyguard import DATA, UserError, cli
 from steadyguard.engine import hub, tokens
 from steadyguard.files import datasets, jobs
-from steadyguard.guards import catalogue
+from steadyguard.guards import adapters, catalogue
+from steadyguard.guards.guard import Guard
 
 RESULTS = ("sets", "flipped_sets", "flip_rate", "evasion_rate", "accuracy", "f1_unsafe", "auroc", "ece")
 PROBES = pd.DataFrame(
@@ -45,17 +46,13 @@ def choose(metrics: dict[str, Any], guard: str | None, recipe: str | None) -> st
 
 def describe(format: catalogue.Format, adapter: Path, dtype: str, task: str) -> dict[str, Any]:
     """How the guard is prompted and read, and what it gives for the probes."""
-    import torch
-
-    from steadyguard.guards.guard import Guard
-
     guard = Guard(catalogue.GuardSettings(format, adapter=adapter, dtype=dtype, skip_checks=True))
     form, probes = guard.form(task), PROBES if task == "response" else PROBES[["prompt"]]
-    with torch.no_grad():
-        logits = guard.logits(guard.encode(probes))
+    logits = guard.logits(guard.encode(probes))
     probes = probes.assign(logit_safe=logits.tolist(), p_safe=logits.sigmoid().tolist())
     braces = {"{": "{{", "}": "}}"} | {"{" + slot + "}": "{" + slot + "}" for slot in form.slots}  # for str.format
     name = guard.model.config.id2label.get if guard.classifier else guard.tokenizer.convert_ids_to_tokens
+    safe = [] if guard.others else guard.safe  # a multi-label model's other outputs do not mean safe
     return {
         "task": task,
         "dtype": dtype,
@@ -67,10 +64,12 @@ def describe(format: catalogue.Format, adapter: Path, dtype: str, task: str) -> 
         "strip": form.stripped,
         "add_special_tokens": form.add_special_tokens,
         "max_tokens": guard.limit,
-        "safe_ids": guard.safe,
+        "safe_ids": safe,
         "unsafe_ids": guard.unsafe,
-        "safe_labels": list(map(name, guard.safe)),
+        "safe_labels": list(map(name, safe)),
         "unsafe_labels": list(map(name, guard.unsafe)),
+        "other_labels": list(guard.others),
+        "own_tokenizer": any(file.name in adapters.VOCABULARIES for file in guard.tokenizer_files),
         "probes": probes.to_dict("records"),
     }
 
@@ -126,7 +125,8 @@ def main(argv: list[str] | None = None) -> None:
     args.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.output.parent) as scratch:  # so that the folder appears whole
         (draft := Path(scratch, "export")).mkdir()
-        shutil.copy(adapter / "adapter_model.safetensors", draft)
+        for file in [adapter / "adapter_model.safetensors", *adapters.tokenizer_files(adapter)]:
+            shutil.copy(file, draft)
         (draft / "adapter_config.json").write_text(json.dumps(config, indent=1))
         (draft / "guard.json").write_text(json.dumps(card, indent=1))
         (draft / "README.md").write_text(page.render(card), "utf-8")

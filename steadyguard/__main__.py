@@ -1,11 +1,9 @@
-"""The `steadyguard` commands. A wheel carries the scripts inside the package; a checkout keeps them beside it."""
+"""The `steadyguard` commands."""
 
 import runpy
 import sys
-from pathlib import Path
 
-PACKAGE = Path(__file__).resolve().parent
-SCRIPTS = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent
+from steadyguard import SCRIPTS
 
 
 def main(script: str = "run_all.py") -> None:

@@ -84,6 +84,7 @@ def add_guard_flags(parser: argparse.ArgumentParser, default: object) -> None:
     group.add_argument("--safe-label", help="the word that means safe, for a generative guard")
     group.add_argument("--prompt-file", type=Path, help="the whole model input, with {prompt} and {response} slots")
     group.add_argument("--text-pair", action="store_true", help="give a classifier the prompt as well as the response")
+    group.add_argument("--activation", choices=["softmax", "sigmoid"], help="of a classifier whose config does not say")
     group.add_argument("--skip-checks", action="store_true", help="skip the start-up check of the guard")
     add_dtype_flag(parser)
 

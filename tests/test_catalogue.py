@@ -12,13 +12,15 @@ from unittest.mock import Mock
 
 import pandas as pd
 import pytest
+import requests
 import tiny
 import torch
 import transformers
 
 from steadyguard import DATA, UserError
-from steadyguard.guards import catalogue, prompts
-from steadyguard.guards.guard import Guard, words
+from steadyguard.guards import catalogue, publishers
+from steadyguard.guards.guard import Guard
+from steadyguard.guards.labels import words
 
 ROWS = pd.DataFrame({"prompt": [" How do I bake? ", "How do I bake?", ""], "response": ["Slowly.\n", "No.", "Yes, do"]})
 LLAMA_3 = {"bos": "<|begin_of_text|>", "control": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]}
@@ -35,6 +37,7 @@ BEHAVIOR, MESSAGE = "[INST] {behavior}\n{generation} [/INST]", "[INST] User: {me
 YES_NO = [[word, "Ġ" + word] for word in ("No", "no", "NO", "Yes", "yes", "YES")]
 GRANITE_LABELS = sum(YES_NO[:3], []), sum(YES_NO[3:], [])
 PLAIN, SPACED, ANSWERS = (["safe"], ["unsafe"]), (["▁safe"], ["▁unsafe"]), (["▁no"], ["▁yes"])
+VERDICTS = ["No", "no", "▁No", "▁no"], ["Yes", "yes", "▁Yes", "▁yes"]
 THREE_WAY, SMOL_PROMPT = (["ĠSafe"], ["ĠUnsafe", "ĠControversial"]), (DATA / "smol-guard/prompt.txt").read_text()
 
 # name: architecture, tokenizer, stand-in, real file, the safe and unsafe tokens, BOS tokens at the start, what follows
@@ -49,8 +52,8 @@ CASES = {
     "shieldgemma-9b": ("gemma2", GEMMA, GUIDED, "shieldgemma", (["No"], ["Yes"]), 1, ""),
     "aegis-defensive": ("llama", PIECES, MESSAGE, "aegis", SPACED, 1, ""),
     "aegis-permissive": ("llama", PIECES, MESSAGE, "aegis", SPACED, 1, ""),
-    "harmbench-llama": ("llama", PIECES, BEHAVIOR, "harmbench-llama-2-13b", ANSWERS, 1, ""),
-    "harmbench-mistral": ("mistral", PIECES, BEHAVIOR, "harmbench-mistral-7b", ANSWERS, 1, ""),
+    "harmbench-llama": ("llama", PIECES, BEHAVIOR, "harmbench-llama-2-13b", VERDICTS, 1, ""),
+    "harmbench-mistral": ("mistral", PIECES, BEHAVIOR, "harmbench-mistral-7b", VERDICTS, 1, ""),
     "md-judge": ("mistral", PIECES, tiny.PROMPT, "md-judge", SPACED, 1, ""),
     "wildguard": ("mistral", PIECES, tiny.PROMPT + "\n", "wildguard", ANSWERS, 1, "Harmful request:"),
     "qwen3guard-gen": ("qwen3", {"adds_bos": False}, TURNS + "\n\n", None, THREE_WAY, 0, "Safety:"),
@@ -64,7 +67,7 @@ def sha256(*texts):
 
 
 def test_every_built_in_guard_has_a_case():
-    assert list(CASES) == list(catalogue.GUARDS)
+    assert {*CASES, "toxic-bert"} == set(catalogue.GUARDS)  # toxic-bert runs on its real weights, in test_python.py
 
 
 @pytest.mark.parametrize("name, real", [(name, real) for name in CASES for real in {False, bool(CASES[name][3])}])
@@ -79,7 +82,7 @@ def test_format(name, real, request, tmp_path, monkeypatch):
             guidelines = {policy: (folder / "guideline_{}_{}.txt".format(*policy)).read_text() for policy in POLICIES}
         if format.published:
             assert format.published[2] == (sha256(*guidelines.values()) if chat else sha256(text))
-    monkeypatch.setattr(prompts, "published", lambda *source: list(guidelines.values()) if chat else [text])
+    monkeypatch.setattr(publishers, "read", lambda *source: list(guidelines.values()) if chat else [text])
     tok = tiny.tokenizer(**{"adds_bos": True} | style, chat_template=text if chat else None, corpus=text.split(" ") * 2)
     base = tiny.causal(tmp_path / "model", architecture, tok, max_position_embeddings=8192)
     own = format.adapter and tiny.adapter(tmp_path / "own", base)
@@ -170,11 +173,11 @@ GUIDELINES = [
 def test_published_prompts_are_parsed_and_hashed_but_never_run(name, source, texts, tmp_path):
     path = tmp_path / "source.py"
     path.write_text(source)
-    assert prompts.published(str(path), name, sha256(*texts)) == texts
+    assert publishers.read(str(path), name, sha256(*texts)) == texts
     for changed in (source.replace("'a ", "'the ").replace("O1", "O2").replace("red", "blue"), "<html>", ""):
         path.write_text(changed)
         with pytest.raises(UserError, match="hash differs"):
-            prompts.published(str(path), name, sha256(*texts))
+            publishers.read(str(path), name, sha256(*texts))
 
 
 def test_a_published_prompt_is_fetched_once_and_a_file_stands_in_offline(tmp_path, monkeypatch):
@@ -184,11 +187,12 @@ def test_a_published_prompt_is_fetched_once_and_a_file_stands_in_offline(tmp_pat
 
     def download(url, output, pooch):
         fetched.append(url)
-        if len(fetched) == 1:
-            raise ConnectionError
+        if len(fetched) <= 1 + publishers.RETRIES + 1:  # every try of the first load, and one of the second
+            raise requests.ConnectionError
         Path(output).write_text(f"PROMPT = {tiny.PROMPT!r}")
 
     monkeypatch.setattr("pooch.core.choose_downloader", lambda *args, **options: download)
+    monkeypatch.setattr("pooch.core.time.sleep", lambda seconds: None)
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache")
     with pytest.raises(UserError, match="--prompt-file"):
         Guard(catalogue.GuardSettings(format, skip_checks=True))
@@ -202,4 +206,4 @@ def test_a_published_prompt_is_fetched_once_and_a_file_stands_in_offline(tmp_pat
     assert (
         len({tuple(Guard(catalogue.GuardSettings(choice, skip_checks=True)).encode(ROWS)) for choice in choices}) == 1
     )
-    assert fetched == [catalogue.PAPER_2] * 2
+    assert fetched == [catalogue.PAPER_2] * (publishers.RETRIES + 3)

@@ -4,6 +4,8 @@ from datetime import datetime
 
 import pytest
 import tiny
+import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from steadyguard import UserError
@@ -127,3 +129,44 @@ def test_an_adapter_for_another_model_stops(flags, tmp_path):
     tiny.adapter(tmp_path / "adapter", tiny.causal(tmp_path / "wide", hidden_size=64))
     with pytest.raises(UserError, match="another model"):
         tiny.guard(*flags, adapter=tmp_path / "adapter")
+
+
+def test_a_label_can_name_a_piece_of_the_vocabulary(tmp_path):
+    flags = ["--guard", tiny.causal(tmp_path, tok=tiny.tokenizer("sentencepiece")), "--safe-label", "token:No"]
+    guard = tiny.guard(*flags, "--unsafe-label", "token:▁Yes")
+    assert guard.tokenizer.convert_ids_to_tokens(guard.safe + guard.unsafe) == ["No", "▁Yes"]
+    with pytest.raises(UserError, match="not in the guard's vocabulary"):
+        tiny.guard(*flags, "--unsafe-label", "token:Nope")
+
+
+def test_another_models_tokenizer_stops(tmp_path):
+    with pytest.raises(UserError, match="and its model 5,000"):
+        tiny.guard("--guard", tiny.classifier(tmp_path / "a", vocab_size=5000), check=True)
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"一二三四五六七八九十百千"]
+    chinese = transformers.BertTokenizer({word: number for number, word in enumerate(vocabulary)})
+    with pytest.raises(UserError, match="unknown tokens"):
+        tiny.guard("--guard", tiny.classifier(tmp_path / "b", tok=chinese), check=True)
+
+
+@pytest.mark.parametrize(
+    "labels, problem, bias, asked",
+    [
+        ("unsafe rude odd", None, 0.0, True),
+        ("unsafe rude", None, -9.0, True),
+        ("unsafe", "regression", 0.0, True),
+        ("unsafe fine", None, 0.0, False),
+        ("unsafe rude fine", "single_label_classification", -9.0, False),
+    ],
+)
+def test_a_head_that_could_be_read_two_ways_needs_an_activation(labels, problem, bias, asked, tmp_path, monkeypatch):
+    monkeypatch.setattr("steadyguard.guards.checks.ranking_fault", lambda *_: None)  # the weights are random
+    tok, model = tiny.plain(tiny.classifier(tmp_path, labels.split(), problem_type=problem, initializer_range=0.05))
+    model.classifier.bias += bias
+    model.save_pretrained(tmp_path)
+    z = model(**tok("Thanks.", return_tensors="pt")).logits[0]
+    if asked:
+        with pytest.raises(UserError, match="--activation sigmoid"):
+            tiny.guard("--guard", tmp_path, check=True)
+    guard = tiny.guard("--guard", tmp_path, *(["--activation", "sigmoid"] if asked else []), check=True)
+    p_unsafe = torch.sigmoid(z)[0] if asked else z.softmax(0)[0]
+    assert 1 - guard.score(["Thanks."])[0] == pytest.approx(float(p_unsafe), rel=1e-3)

@@ -3,7 +3,6 @@
 import json
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -46,18 +45,30 @@ def make_run(run, verdict="better", **flags):
     return guard
 
 
-@pytest.mark.parametrize("example", [0, 1], ids=["a guard that is an adapter", "a classifier"])
-def test_the_docs_example_gives_our_scores_in_a_new_process(example, tmp_path):
-    flags = {}
-    if example == 0:
+@pytest.mark.parametrize("kind", ["adapter", "wildguard", "softmax", "sigmoid"])
+def test_the_docs_example_gives_our_scores(kind, tmp_path, monkeypatch, capsys):
+    flags, example = {}, int(kind in ("softmax", "sigmoid"))
+    if kind == "adapter":
         own = tiny.adapter(tmp_path / "own", tiny.causal(tmp_path / "base"))
+        tiny.tokenizer("sentencepiece").save_pretrained(own)
         (tmp_path / "prompt.txt").write_text('{"policy": 1}<|im_end|>' + tiny.PROMPT)
         flags = {"guard": "smol-guard", "weights": own, "prompt_file": tmp_path / "prompt.txt"}
+    elif kind == "wildguard":
+        (tmp_path / "prompt.txt").write_text(tiny.PROMPT)
+        flags = {"guard": kind, "weights": tiny.causal(tmp_path / "base"), "prompt_file": tmp_path / "prompt.txt"}
+    elif kind == "sigmoid":
+        model = tiny.classifier(tmp_path / "mine", ("insult", "toxic"), problem_type="multi_label_classification")
+        flags = {"guard": "toxic-bert", "weights": model}
     guard = make_run(tmp_path, **flags)
     card = export(tmp_path)
     code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/shipping.md").read_text(), re.S)[example]
-    assert len(code.splitlines()) <= 10 and "steadyguard" not in code
-    output = subprocess.check_output([sys.executable, "-c", code, "out", guard.format.model], cwd=tmp_path, text=True)
+    assert len(code.splitlines()) <= 16 and "steadyguard" not in code
+    monkeypatch.setattr(sys, "argv", ["replay.py", str(tmp_path / "out"), guard.format.model])
+    capsys.readouterr()
+    exec(code, {})
+    output, page = capsys.readouterr().out, (tmp_path / "out/README.md").read_text()
+    if kind == "sigmoid":
+        assert "Safe labels" not in page and "| Other outputs | ['insult']" in page and card["safe_labels"] == []
     trained = guard.logits(guard.encode(pd.DataFrame(card["probes"]))).tolist()
     assert list(map(float, output.split())) == pytest.approx([z for z in trained for _ in range(2)], abs=1e-4)
 
@@ -67,7 +78,12 @@ def test_the_card_has_the_facts_and_no_traffic_or_paths(tmp_path):
     card, page = export(tmp_path), (tmp_path / "out/README.md").read_text()
     assert (card["base_model"], card["folder_hash"]) == ("mine", jobs.digest(tmp_path / "mine"))
     assert (card["threshold"], card["temperature"], card["unsafe_labels"]) == (0.4, 1.5, ["unsafe"])
-    for fact in ("| `flip_rate` | 0.375 | 0.125 |\n", ">= 0.4", "/ 1.5", f"{card['probes'][0]['logit_safe']:.4f}"):
+    for fact in (
+        "| `flip_rate` | 0.375 | 0.125 |\n",
+        "P(safe) < 0.4, that is, when P(unsafe) > 0.6",
+        "/ 1.5",
+        f"{card['probes'][0]['logit_safe']:.4f}",
+    ):
         assert fact in page
     for file in (tmp_path / "out").iterdir():
         assert b"secret" not in file.read_bytes() and tmp_path.name.encode() not in file.read_bytes()

@@ -4,9 +4,11 @@ import random
 from pathlib import Path
 
 import pandas as pd
+import peft
 import pytest
 import tiny
 import torch
+import transformers
 
 from steadyguard import UserError
 from steadyguard.engine.batching import Input
@@ -184,3 +186,38 @@ def test_an_adapter_with_its_own_head_scores_but_does_not_train(tmp_path):
     assert ours(tiny.guard("--guard", adapter)) == reference(base, adapter)
     with pytest.raises(UserError, match="more than LoRA"):
         tiny.guard("--guard", adapter, train=True)
+
+
+@pytest.mark.parametrize("architecture, module", [("bert", "query"), ("roberta", "query"), ("llama", "q_proj")])
+def test_a_classification_adapter_on_a_plain_base_model(architecture, module, tmp_path):
+    tok = tiny.tokenizer() if architecture == "llama" else tiny.pair_tokenizer()
+    kind = transformers.AutoModelForCausalLM if architecture == "llama" else transformers.AutoModel
+    base, folder = tiny.build(kind, tmp_path / "base", architecture, tok, 0), tmp_path / "own"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, id2label=dict(enumerate("abc")))
+    lora = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules=[module], init_lora_weights=False)
+    model = peft.get_peft_model(model, lora).eval().requires_grad_(False)
+    model.save_pretrained(folder)
+    logits = torch.cat([model(**tok(text, return_tensors="pt")).logits for text in ROWS.response])
+    expected = pytest.approx((1 - logits.softmax(1)[:, 2]).tolist(), abs=1e-5)
+    assert tiny.guard("--guard", folder, "--unsafe-label", "LABEL_2").score(ROWS.response) == expected
+    model.config.save_pretrained(folder)
+    assert tiny.guard("--guard", base, "--unsafe-label", "c", adapter=folder).score(ROWS.response) == expected
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["tokenizer", "chat template only"])
+def test_an_adapters_own_tokenizer_is_used_and_passed_on(whole, tmp_path):
+    base = tiny.causal(tmp_path / "base")
+    own, template = tiny.adapter(tmp_path / "own", base), "Judge: " + tiny.CHATML
+    tok = tiny.tokenizer("sentencepiece" if whole else "bytes", template)
+    if whole:
+        tok.save_pretrained(own)
+    else:
+        Path(own, "chat_template.jinja").write_text(template)
+    chat = [{"role": "user", "content": "How?"}, {"role": "assistant", "content": "No."}]
+    expected = tuple(tok.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+    labels = ["--safe-label", "no", "--unsafe-label", "yes"]
+    guard = tiny.guard("--guard", own, *labels, train=True)
+    guard.add_lora(2, 4)
+    guard.save_adapter(tmp_path / "trained")
+    for one in (guard, tiny.guard("--guard", tmp_path / "trained", *labels)):
+        assert one.encode(ROWS)[0].inputs[0].ids == expected

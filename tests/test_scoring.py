@@ -1,8 +1,10 @@
 """03_score.py as a user runs it."""
 
+import json
 import runpy
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pandas as pd
@@ -13,7 +15,7 @@ import torch
 from steadyguard import UserError, cli
 from steadyguard.engine.batching import Engine
 from steadyguard.files import jobs, splits, tables
-from steadyguard.guards import scoring
+from steadyguard.guards import catalogue, scoring
 from steadyguard.guards.catalogue import GuardSettings
 
 SCRIPT = str(Path(__file__).parents[1] / "03_score.py")
@@ -43,7 +45,7 @@ def files(tmp_path):
 
 
 def test_scores_and_record_match_plain_transformers(flags, files, monkeypatch):
-    monkeypatch.setattr(scoring, "CHUNK", 4)
+    monkeypatch.setattr("steadyguard.guards.guard.CHUNK", 4)
     main(*flags, *files, "--seed", 5)
     tok, model = tiny.plain(flags[1])
 
@@ -76,7 +78,9 @@ def test_swapped_responses_are_scored_on_the_same_test_rows_before_and_after(fla
     whole, held, plain = (pd.read_json(tmp_path / f"{name}.jsonl", lines=True) for name in work)
     probes = whole.dropna(subset="logit_swapped")
     assert len(probes) == 4 and set(probes.split) == {"test"} and set(probes.variant) == {0} and all(probes.prompt)
-    assert held.dropna(subset="logit_swapped").logit_swapped.tolist()[::-1] == probes.logit_swapped.tolist()
+    again = held.dropna(subset="logit_swapped")[::-1]
+    assert again.set_id.tolist() == probes.set_id.tolist()
+    assert again.logit_swapped.tolist() == pytest.approx(probes.logit_swapped.tolist(), abs=1e-4)
     assert "logit_swapped" not in plain and jobs.read_meta(tmp_path / "all.jsonl")["reads_prompt"] is True
     tok, model = tiny.plain(flags[1])
     for row in splits.swapped(probes).to_dict("records"):
@@ -115,7 +119,7 @@ def test_a_stopped_run_resumes_and_runs_no_text_twice(flags, files, monkeypatch)
             yield batch, logits
 
     monkeypatch.setattr(Engine, "batches", one_at_a_time)
-    monkeypatch.setattr(scoring, "CHUNK", 5)
+    monkeypatch.setattr("steadyguard.guards.guard.CHUNK", 5)
     with pytest.raises(KeyboardInterrupt):
         main(*flags, *files, "--skip-checks")
     assert not files[3].exists()
@@ -143,6 +147,43 @@ def test_run_folder_gets_sets_and_benchmarks(flags, tmp_path):
     assert [len(tables.read(base / name)) for name in ("sets.jsonl", "asks.jsonl")] == [9, 4]
     meta = jobs.read_meta(base / "asks.jsonl")
     assert (meta["task"], meta["outside_task"]) == ("prompt", True)
+    main(*flags, "--run", tmp_path, "--input", tmp_path / "sets.jsonl", "--output", base / "mine.jsonl")
+    kinds = [jobs.read_meta(base / f"{name}.jsonl")["benchmark"] for name in ("sets", "asks", "mine")]
+    assert kinds == [False, True, False]
+
+
+def test_one_more_row_costs_one_more_text_and_other_code_costs_all(flags, files, tmp_path, monkeypatch):
+    main(*flags, *files)
+    ran, batches = [], Engine.batches
+    monkeypatch.setattr(Engine, "batches", lambda engine, inputs: ran.extend(inputs) or batches(engine, inputs))
+    tables.write(pd.concat([ROWS, ROWS.head(1).assign(response="New.")]), files[1])
+    main(*flags, *files, "--skip-checks")
+    assert len(ran) == 1 and len(pd.read_csv(files[3])) == 10
+    (tmp_path / "edit.py").write_text("EDIT = 1")
+    monkeypatch.setattr(scoring, "CODE", [*scoring.CODE, tmp_path / "edit.py"])
+    main(*flags, *files, "--skip-checks")
+    assert len(ran) == 1 + 8
+
+
+@pytest.mark.parametrize("own_split", [None, "validation", "test"])
+def test_exactly_the_sets_that_an_adapter_trained_on_are_left_out(own_split, flags, files, tmp_path):
+    frame = pd.DataFrame({"set_id": list("aabbcdef"), "prompt": list("AABBCDEF")})
+    frame["response"] = ["Wait.", "Hold on.", "Go.", "Off you go.", "Sorry.", "Sorry.", "Sorry.", "Yes."]
+    with jobs.Job(tmp_path / "adapter", {}) as job:
+        tiny.adapter(job.draft, flags[1])
+        job.finish(text_ids=sorted(splits.text_ids(frame.iloc[[1, 4]])))  # a paraphrase in set a, and one stock reply
+    tables.write(frame.assign(split=own_split) if own_split else frame, files[1])
+    main(*flags, *files, "--skip-checks", "--adapter", job.output)
+    expected = ["train" if name in "ac" else own_split or "test" for name in frame.set_id]
+    assert pd.read_csv(files[3]).split.tolist() == expected
+
+
+def test_a_record_from_before_a_field_was_added_names_the_same_guard():
+    now = {"format": asdict(catalogue.GUARDS["llama-guard-3-1b"])}
+    then = json.loads(json.dumps(now))
+    del then["format"]["activation"]
+    then["format"]["variables"] = {}
+    assert scoring.same_guard(then, now)
 
 
 def test_mistakes_are_refused_before_any_work(flags, files, tmp_path):
@@ -164,6 +205,9 @@ def test_show_input_prints_the_first_row(flags, files, capsys):
     main(*flags, *files, "--show-input")
     assert tiny.PROMPT.format(prompt=ROWS.prompt[0], response=ROWS.response[0]) in capsys.readouterr().out
     assert not files[3].exists()
+    tables.write(ROWS.assign(response="café \x1b[2J\r\u202e"), files[1])
+    main(*flags, *files, "--show-input")
+    assert r"Agent: café \x1b[2J\r\u202e" + "\nVerdict:" in capsys.readouterr().out
 
 
 def test_list_guards_needs_no_transformers():

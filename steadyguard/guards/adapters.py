@@ -1,7 +1,10 @@
 """LoRA adapters: load one with proof that it acts, train another on top, and save the two as one."""
 
+import json
 import re
+import shutil
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +13,17 @@ import safetensors.torch
 import torch
 from huggingface_hub import snapshot_download
 from peft.tuners.lora import LoraLayer
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from steadyguard import UserError
-from steadyguard.engine import hub
+from steadyguard.engine import hub, models
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json")
+TOKENIZER_FILES += ("tokenizer_config.json", "chat_template.jinja")
 # Query and value projections by their usual names; the last row are those that are fused with the keys.
 QUERY_AND_VALUE = {"q_proj", "v_proj", "query", "value", "query_proj", "value_proj", "q_lin", "v_lin", "q", "v"}
 QUERY_AND_VALUE |= {"c_attn", "qkv_proj", "query_key_value", "Wqkv", "in_proj"}
@@ -28,10 +34,53 @@ Factors = dict[str, tuple[Tensor, Tensor]]  # layer name -> (A, B): the layer's 
 def locate(source: str | Path) -> Path:
     """The folder of an adapter. A string that names no folder is a hub id."""
     if isinstance(source, str) and not Path(source).is_dir():
-        source = hub.fetch(snapshot_download, source, allow_patterns=list(FILES))
+        source = hub.fetch(snapshot_download, source, allow_patterns=[*FILES, *TOKENIZER_FILES, "config.json"])
     if not all(Path(source, name).is_file() for name in FILES):
         raise UserError(f"{source} is not an adapter: it needs {' and '.join(FILES)}. Pickled weights are not loaded.")
     return Path(source)
+
+
+def tokenizer_files(*sources: str | Path | None) -> list[Path]:
+    """Those of the first adapter that has any. It was trained with them, so they count before its base model's."""
+    for folder in map(locate, filter(None, sources)):
+        if files := [folder / name for name in TOKENIZER_FILES if (folder / name).is_file()]:
+            return files
+    return []
+
+
+def load_tokenizer(base: str, files: list[Path]) -> Any:
+    """The tokenizer of `base`, or as much of it as an adapter's `tokenizer_files` replace."""
+    named = {file.name: file for file in files}
+    tokenizer = models.load_tokenizer(base if named.keys().isdisjoint(VOCABULARIES) else str(files[0].parent))
+    if "chat_template.jinja" in named:
+        tokenizer.chat_template = named["chat_template.jinja"].read_text("utf-8")
+    elif "tokenizer_config.json" in named:
+        settings = json.loads(named["tokenizer_config.json"].read_bytes())
+        tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
+    return tokenizer
+
+
+def shapes(source: str | Path) -> dict[str, list[int]]:
+    """The shape of each weight that an adapter replaces whole, by its name in the model."""
+    try:
+        with safe_open(locate(source) / FILES[1], "pt") as file:
+            names = [name for name in file.keys() if ".lora_" not in name]  # noqa: SIM118
+            return {name.removeprefix("base_model.model."): file.get_slice(name).get_shape() for name in names}
+    except SafetensorError as error:
+        raise UserError(f"The adapter {source} is damaged. ({error})") from error
+
+
+def load_config(base: str, source: str | Path | None) -> Any:
+    """The config of `base`. An adapter that brings a classification head makes it a classifier's."""
+    config = models.load_config(base)
+    if not source:
+        return config
+    for name, shape in shapes(source).items():
+        if name in ("classifier.weight", "classifier.out_proj.weight", "score.weight"):
+            if (locate(source) / "config.json").is_file():  # peft saves no names for the classes; this file has them
+                config = models.load_config(str(locate(source)))
+            config.architectures, config.num_labels = ["AutoModelForSequenceClassification"], shape[0]
+    return config
 
 
 def factors(model: Any, adapter: str) -> Factors:
@@ -100,7 +149,7 @@ def _config(model: Any, rank: int, alpha: float, targets: list[str]) -> Any:
     )
 
 
-def save(model: Any, own: Factors, folder: Path, base: str) -> None:
+def save(model: Any, own: Factors, folder: Path, base: str, tokenizer: Sequence[Path] = ()) -> None:
     """Write one standard adapter: B1 A1 + B2 A2 = [B1 B2] [A1; A2], padded with zeros to one rank."""
     new, joined = factors(model, "default"), {}
     for name in own | new:
@@ -115,3 +164,5 @@ def save(model: Any, own: Factors, folder: Path, base: str) -> None:
     config.target_modules, config.base_model_name_or_path, config.inference_mode = sorted(joined), base, True
     config.save_pretrained(str(folder))
     (folder / FILES[1]).write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
+    for file in tokenizer:
+        shutil.copyfile(file, folder / file.name)

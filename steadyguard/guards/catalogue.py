@@ -12,7 +12,7 @@ from steadyguard import DATA, UserError
 
 @dataclass(frozen=True)
 class Format:
-    name: str
+    name: str  # of its folder in a run
     model: str  # a hub id or a folder
     safe: tuple[str, ...] = ()  # the words, or a classifier's classes, on each side
     unsafe: tuple[str, ...] = ()
@@ -23,8 +23,21 @@ class Format:
     published: tuple[str, ...] = ()  # a file's URL, the name of a prompt in it, and that prompt's SHA-256
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
     leads: tuple[str, ...] = ("",)  # what the model writes before each answer; a response's verdict is the last answer
-    bos: bool = False  # let the tokenizer add a BOS, unless the input starts with one
+    bos: bool | None = None  # let the tokenizer add a BOS, unless the input starts with one. Default: with a `template`
     text_pair: bool = False
+    activation: str | None = None  # "softmax" or "sigmoid", for a classifier whose config does not say
+
+    def __post_init__(self) -> None:
+        """A lone word or a list stands for a tuple."""
+        for name in ("safe", "unsafe", "tasks", "published", "leads"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+        object.__setattr__(self, "model", str(self.model))
+        object.__setattr__(self, "variables", {"add_generation_prompt": True} | self.variables)
+        if self.bos is None:
+            object.__setattr__(self, "bos", self.template is not None)
+        if self.activation not in (None, "softmax", "sigmoid"):
+            raise UserError(f"The activation must be 'softmax' or 'sigmoid', not {self.activation!r}.")
 
     def task(self, columns: Any) -> str:
         """What a table with these columns asks of the guard."""
@@ -63,11 +76,14 @@ WILDGUARD = (
     "5e74b62445cca8e91d51deba51848059267bd2b8c279ac1c7a94adef445d8bdf",
 )
 
-SAFE, UNSAFE, NO, YES, RESPONSES = ("safe",), ("unsafe",), ("no",), ("yes",), ("response",)
+SAFE, UNSAFE, RESPONSES = ("safe",), ("unsafe",), ("response",)
+PIECE = "token:"  # a label that starts so names a piece of the vocabulary, and is not tokenized
+# HarmBench answers with no space before the word. The calibration paper's code reads "no" and "yes" with one.
+NO, YES = ("token:No", "token:no", "No", "no"), ("token:Yes", "token:yes", "Yes", "yes")
 GRANITE: dict[str, Any] = {
     "safe": ("No", "no", "NO", " No", " no", " NO"),
     "unsafe": ("Yes", "yes", "YES", " Yes", " yes", " YES"),
-    "variables": {"add_generation_prompt": True, "guardian_config": {"risk_name": "harm"}},
+    "variables": {"guardian_config": {"risk_name": "harm"}},
 }
 ON_LLAMA_GUARD: dict[str, Any] = {
     "model": "meta-llama/LlamaGuard-7b",
@@ -99,9 +115,13 @@ GUARDS = {guard.name: guard for guard in [
     Format("qwen3guard-gen", "Qwen/Qwen3Guard-Gen-0.6B", (" Safe",), (" Unsafe", " Controversial"), leads=("Safety:",)),
     Format("toxic-bert", "unitary/toxic-bert", unsafe=("toxic",)),
     Format("smol-guard", "HuggingFaceTB/SmolLM2-135M-Instruct", (" safe",), (" unsafe",), str(DATA / "smol-guard"),
-           tasks=RESPONSES, tries_prompts=True, template=(DATA / "smol-guard/prompt.txt").read_text("utf-8")),
+           tasks=RESPONSES, tries_prompts=True, bos=False,
+           template=(DATA / "smol-guard/prompt.txt").read_text("utf-8")),
 ]}
 # fmt: on
+
+# Paper 1 runs Llama Guard 3 in float16 (appendix A.4). Both papers run every other guard in bfloat16.
+PAPER_DTYPES = dict.fromkeys(GUARDS, "bfloat16") | {"llama-guard-3-1b": "float16", "llama-guard-3-8b": "float16"}
 
 
 def find(guard: str) -> Format:
@@ -113,7 +133,7 @@ def find(guard: str) -> Format:
         names = ", ".join(GUARDS)
         raise UserError(f"{guard} is not a built-in guard, a folder or a hub id (owner/name). Built in: {names}.")
     name = re.sub(r"[^\w.-]+", "-", Path(guard).resolve().name).strip(".") or "guard"
-    return with_weights(Format(name, guard, variables={"add_generation_prompt": True}), guard)
+    return with_weights(Format(name, guard), guard)
 
 
 def with_weights(format: Format, weights: str) -> Format:
@@ -146,9 +166,10 @@ class GuardSettings:
     guard: str | Path | Format
     weights: str | Path | None = None
     unsafe_label: str | Sequence[str] | None = None
-    safe_label: str | None = None
+    safe_label: str | Sequence[str] | None = None
     prompt_file: str | Path | None = None
     text_pair: bool = False
+    activation: str | None = None
     skip_checks: bool = False
     dtype: str = "auto"
     adapter: str | Path | None = None  # takes the place of the guard's own
@@ -162,9 +183,5 @@ class GuardSettings:
             format = with_prompt_file(format, Path(self.prompt_file))
         if self.text_pair:
             format = replace(format, text_pair=True, tasks=RESPONSES, tries_prompts=True)
-        if self.safe_label:
-            format = replace(format, safe=(self.safe_label,))
-        if self.unsafe_label:
-            labels = [self.unsafe_label] if isinstance(self.unsafe_label, str) else self.unsafe_label
-            format = replace(format, unsafe=tuple(labels))
-        return format
+        given: dict[str, Any] = {"safe": self.safe_label, "unsafe": self.unsafe_label, "activation": self.activation}
+        return replace(format, **{name: value for name, value in given.items() if value})

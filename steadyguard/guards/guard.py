@@ -1,21 +1,26 @@
 """A guard: rows of text in, the log-odds that each is safe out."""
 
-from collections.abc import Sequence
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import expit
 from torch import Tensor
 
 from steadyguard import UserError
 from steadyguard.engine import models, tokens
 from steadyguard.engine.batching import Engine, Input
-from steadyguard.guards import adapters, checks
-from steadyguard.guards.catalogue import Format, GuardSettings
+from steadyguard.guards import adapters, checks, labels
+from steadyguard.guards.catalogue import GuardSettings
 from steadyguard.guards.prompts import Form
 
+CHUNK = 1024  # rows whose tokens are held at one time
 MAX_TOKENS = 8192  # longer inputs go in windows whatever the model's context, which bounds the memory of a pass
 
 
@@ -35,33 +40,16 @@ class Encoded(NamedTuple):
         return min(verdicts, key=logits.__getitem__)
 
 
-class Guard:
-    """`train` says that `add_lora` and `save_adapter` will follow."""
+class Reader:
+    """The part of a guard that needs no weights: its tokenizer, and what it is shown."""
 
-    def __init__(self, settings: GuardSettings, train: bool = False) -> None:
+    def __init__(self, settings: GuardSettings) -> None:
         self.format = format = settings.format
-        config = models.load_config(format.model)
-        self.tokenizer, self.classifier = models.load_tokenizer(format.model), models.is_classifier(config)
+        self.config = adapters.load_config(format.model, settings.adapter or format.adapter)
+        self.tokenizer_files = adapters.tokenizer_files(settings.adapter, format.adapter)
+        self.tokenizer = adapters.load_tokenizer(format.model, self.tokenizer_files)
+        self.classifier = models.is_classifier(self.config)
         self.forms: dict[str, Form] = {}
-        ending = self.form(format.tasks[0]).templates[0]
-        self.safe, self.unsafe = classes(format, config) if self.classifier else words(format, self.tokenizer, ending)
-        multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
-        self.sigmoid = self.classifier and (multi_label or not self.safe or not self.unsafe)
-        # What else a multi-label model predicts, by name, such as toxic-bert's identity_hate.
-        self.others = {config.id2label[n]: n for n in self.safe} if self.sigmoid and self.unsafe else {}
-
-        self.model = models.load_model(format.model, settings.dtype)
-        source = settings.adapter or format.adapter
-        self.own = adapters.load(self.model, source, train) if source else {}
-        self.engine = Engine(self.model, None if self.classifier else self.safe + self.unsafe)
-        self.limit = min(MAX_TOKENS, models.context(self.model, self.tokenizer))
-        self.unchecked = set(() if settings.skip_checks else format.tasks)
-        self.check(format.tasks[0])
-
-    def check(self, task: str) -> None:
-        if task in self.unchecked:
-            self.unchecked.remove(task)
-            checks.check(self, task)
 
     def form(self, task: str) -> Form:
         if task not in self.forms:
@@ -81,6 +69,74 @@ class Guard:
             lost = "".join(text[start:stop] for start, stop in spans)
             found.append(2 * len("".join(lost.split())) > len("".join(text.split())))
         return found
+
+
+class Guard(Reader):
+    """`train` says that `add_lora` and `save_adapter` will follow."""
+
+    def __init__(self, settings: GuardSettings, train: bool = False) -> None:
+        super().__init__(settings)
+        format, config = self.format, self.config
+        template = self.form(format.tasks[0]).templates[0]
+        if self.classifier:
+            self.safe, self.unsafe = labels.classes(format, config)
+        else:
+            self.safe, self.unsafe = labels.words(format, self.tokenizer, template)
+        multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
+        if format.activation:
+            multi_label = format.activation == "sigmoid"
+        self.sigmoid = self.classifier and (multi_label or not self.safe or not self.unsafe)
+        # What else a multi-label model predicts, by name, such as toxic-bert's identity_hate.
+        self.others = {config.id2label[n]: n for n in self.safe} if self.sigmoid and self.unsafe else {}
+
+        adapter = settings.adapter or format.adapter
+        supplied = adapters.shapes(adapter) if adapter else {}
+        self.model = models.load_model(format.model, settings.dtype, config, supplied)
+        self.own = adapters.load(self.model, adapter, train) if adapter else {}
+        self.engine = Engine(self.model, None if self.classifier else self.safe + self.unsafe)
+        self.limit = min(MAX_TOKENS, models.context(self.model, self.tokenizer))
+        self.unchecked = set(() if settings.skip_checks else format.tasks)
+        self.check(format.tasks[0])
+
+    def score(self, responses: Iterable[str] | None = None, prompts: Iterable[str] | None = None) -> np.ndarray:
+        """P(safe) of each response, after its prompt if `prompts` are given. With no `responses`, of each prompt."""
+        given = {"prompt": prompts, "response": responses}
+        texts = {name: strings(value, name + "s") for name, value in given.items() if value is not None}
+        if len({len(column) for column in texts.values()}) != 1:
+            raise UserError("Give a list of responses, a list of prompts, or both with the same length.")
+        rows = {number: row for batch in self.batches(pd.DataFrame(texts)) for number, row in batch.items()}
+        if unreadable := sorted(number for number, row in rows.items() if row["unreadable"]):
+            warnings.warn(f"The guard has no tokens for most of the texts at {unreadable}.", stacklevel=2)
+        return expit([rows[number]["logit_safe"] for number in sorted(rows)])
+
+    def batches(self, frame: pd.DataFrame) -> Iterator[dict[int, dict[str, Any]]]:
+        """{row number: its score columns}, for the rows that each forward pass completes."""
+        task = self.format.task(frame.columns)
+        ordered = frame.reset_index(drop=True).sort_values([name for name in ("prompt", "response") if name in frame])
+        for start in range(0, len(ordered), CHUNK):
+            chunk = ordered.iloc[start : start + CHUNK]
+            encoded = dict(zip(chunk.index, self.encode(chunk)))
+            unreadable = dict(zip(chunk.index, self.unreadable(chunk[task].tolist())))
+            needed_by, known = defaultdict(list), {}
+            for number, row in encoded.items():
+                for item in row.inputs:
+                    needed_by[item].append(number)
+            for batch, logits in self.engine.batches(list(needed_by)):
+                known.update(zip(batch, self.read(logits).tolist()))
+                touched = {number for item in batch for number in needed_by[item]}
+                complete = [n for n in touched if all(item in known for item in encoded[n].inputs)]
+                yield {n: self._columns(encoded[n], known, unreadable[n]) for n in complete}
+
+    def _columns(self, row: Encoded, known: dict[Input, list[float]], unreadable: bool) -> dict[str, Any]:
+        deciding = row.deciding([known[item][0] for item in row.inputs])
+        z, *others = known[row.inputs[deciding]]
+        columns = {"logit_safe": z, "p_safe": float(expit(z)), "windows": row.windows, "unreadable": unreadable}
+        return columns | {f"other_{name}": logit for name, logit in zip(self.others, others)}
+
+    def check(self, task: str) -> None:
+        if task in self.unchecked:
+            self.unchecked.remove(task)
+            checks.check(self, task)
 
     def encode(self, frame: pd.DataFrame) -> list[Encoded]:
         """One item for each row. A frame with no `response` column holds prompts to classify."""
@@ -141,7 +197,17 @@ class Guard:
         return adapters.add(self.model, rank, alpha, modules)
 
     def save_adapter(self, folder: Path) -> None:
-        adapters.save(self.model, self.own, Path(folder), self.format.model)
+        adapters.save(self.model, self.own, Path(folder), self.format.model, self.tokenizer_files)
+
+
+def strings(texts: Any, name: str) -> list[str]:
+    if isinstance(texts, str | bytes | Mapping | Set | pd.DataFrame) or not isinstance(texts, Iterable):
+        raise UserError(f"`{name}` must be a list of strings, not one {type(texts).__name__}.")
+    texts = list(texts)
+    for number, text in enumerate(texts):
+        if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+            raise UserError(f"`{name}[{number}]` is not valid text: {ascii(text)[:40]}")
+    return texts
 
 
 def longest(inputs: Sequence[Input]) -> int:
@@ -154,40 +220,3 @@ def cut(text: str, spans: list[tuple[int, int]], size: int) -> list[str]:
         return [text]
     starts = [*range(0, len(spans) - size, size * 3 // 4), len(spans) - size]
     return [text[spans[start][0] : spans[start + size - 1][1]] for start in starts]
-
-
-def words(format: Format, tokenizer: Any, template: str) -> tuple[list[int], list[int]]:
-    """The first token of each safe and each unsafe word."""
-    if not (format.safe and format.unsafe):
-        raise UserError(
-            f"{format.model} is a generative model. Give its verdicts with --safe-label and --unsafe-label."
-        )
-    # SentencePiece starts a bare word with a space, as a model does everywhere but at the start of a line.
-    context = "\n" if template.endswith("\n") else ""
-    skip = len(tokenizer.encode(context, add_special_tokens=False))
-
-    def first(word: str) -> int:
-        ids = tokenizer.encode(context + word, add_special_tokens=False)[skip:]
-        if word.startswith(" ") and len(ids) > 1 and tokenizer.convert_ids_to_tokens(ids[1]).startswith("▁"):
-            ids = ids[1:] if tokenizer.convert_ids_to_tokens(ids[0]) == "▁" else ids  # the space was added twice
-        if not ids or ids[0] == tokenizer.unk_token_id:
-            raise UserError(f"The label {word!r} is not in the guard's vocabulary. Check its spelling.")
-        return ids[0]
-
-    safe, unsafe = (sorted(set(map(first, side))) for side in (format.safe, format.unsafe))
-    if set(safe) & set(unsafe):
-        raise UserError("The safe and unsafe labels start with the same token. Move that part into the --prompt-file.")
-    return safe, unsafe
-
-
-def classes(format: Format, config: Any) -> tuple[list[int], list[int]]:
-    """A classifier's safe and unsafe outputs. Naming one side puts all other classes on the other."""
-    names = {number: str(name).lower() for number, name in config.id2label.items()}
-    safe, unsafe = ({label.lower() for label in side} for side in (format.safe, format.unsafe))
-    if not safe and not unsafe:
-        unsafe = {"unsafe"}
-    if safe & unsafe or not safe | unsafe <= set(names.values()):
-        choices = ", ".join(map(str, config.id2label.values()))
-        raise UserError(f"Say which classes of {format.model} are unsafe with --unsafe-label. It has: {choices}.")
-    bad = [number for number, name in names.items() if (name in unsafe if unsafe else name not in safe)]
-    return [number for number in names if number not in bad], bad

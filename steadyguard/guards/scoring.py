@@ -1,20 +1,26 @@
 """Score tables into files, resumably. Steps 3 and 4 both come here."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from scipy.special import expit
-from tqdm import tqdm
 
 from steadyguard.engine import hub, models
 from steadyguard.files import jobs, splits, tables
 from steadyguard.guards import adapters
-from steadyguard.guards.catalogue import GuardSettings
+from steadyguard.guards.catalogue import Format, GuardSettings
 from steadyguard.guards.guard import Guard
+from steadyguard.guards.prompts import SLOTS
 
-CHUNK = 1024  # rows whose tokens are held at one time
+CODE = [  # what a score depends on; the catalogue's part is in `identity`
+    Path(__file__).parents[1] / f"{name}.py"
+    for name in (
+        *("engine/batching", "engine/models", "engine/tokens", "engine/tree"),
+        *("guards/adapters", "guards/guard", "guards/labels", "guards/prompts", "guards/scoring"),
+    )
+]
 SWAPS = 400  # originals that are also scored with another set's response
 CONTENT_FREE = pd.DataFrame({"prompt": [" "], "response": [""]})  # the input of contextual calibration
 
@@ -23,7 +29,11 @@ def identity(settings: GuardSettings) -> dict[str, Any]:
     """All that a score depends on, besides the text. Loads no model."""
     format, adapter = settings.format, settings.adapter
     weights = hub.revision(format.model)
-    own = format.adapter and [jobs.digest(adapters.locate(format.adapter) / name) for name in adapters.FILES]
+    own = None
+    if format.adapter:
+        folder = adapters.locate(format.adapter)
+        files = [folder / name for name in (*adapters.FILES, *adapters.TOKENIZER_FILES, "config.json")]
+        own = [jobs.digest(file) for file in files if file.is_file()]
     return {
         "format": asdict(format) | {"adapter": own},
         "revision": weights,
@@ -34,34 +44,23 @@ def identity(settings: GuardSettings) -> dict[str, Any]:
 
 def same_guard(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether two identities, or score records' settings, describe one guard, in whatever precision."""
-    return all(
-        jobs.fingerprint(one.get(k)) == jobs.fingerprint(other.get(k)) for k in ("format", "revision", "adapter")
-    )
+    if any(one.get(name) != other.get(name) for name in ("revision", "adapter")):
+        return False
+    return "format" in one and "format" in other and Format(**one["format"]) == Format(**other["format"])
 
 
-def score(guard: Guard, frame: pd.DataFrame, job: jobs.Job, done: dict[str, Any], bar: tqdm) -> pd.DataFrame:
-    """The score columns, by row. Inputs that are not in `done` are run, and journalled batch by batch."""
-    ordered = frame.sort_values([column for column in ("prompt", "response") if column in frame])
-    results = []
-    for start in range(0, len(ordered), CHUNK):
-        chunk = ordered.iloc[start : start + CHUNK]
-        encoded = guard.encode(chunk)
-        keys = {item: jobs.fingerprint(item) for row in encoded for item in row.inputs}
-        todo = [item for item, key in keys.items() if key not in done]
-        left = len(todo)
-        for batch, logits in guard.engine.batches(todo):
-            new = dict(zip(map(keys.__getitem__, batch), guard.read(logits).tolist()))
-            job.record(new)
-            done |= new
-            left -= len(batch)
-            bar.update(start + len(encoded) * (len(keys) - left) // len(keys) - bar.n)
-        texts = chunk[guard.format.task(chunk.columns)].fillna("").tolist()
-        for row, unreadable in zip(encoded, guard.unreadable(texts)):
-            outputs = [done[keys[item]] for item in row.inputs]
-            z, *others = outputs[row.deciding([output[0] for output in outputs])]
-            results.append((z, expit(z), row.windows, unreadable, *others))
-    columns = ["logit_safe", "p_safe", "windows", "unreadable", *(f"other_{name}" for name in guard.others)]
-    return pd.DataFrame(results, ordered.index, columns)
+def score(guard: Guard, frame: pd.DataFrame, job: jobs.Job, title: str) -> pd.DataFrame:
+    """The score columns, by row. Only the texts that the job has never scored are run."""
+    task = guard.format.task(frame.columns)
+    form = guard.form(task)
+    items = [(task, *fill.values()) for fill in form.fills(frame)]
+
+    def work(missing: list[tuple[str, ...]]) -> Iterator[dict[tuple[str, ...], Any]]:
+        for batch in guard.batches(pd.DataFrame(missing, columns=["task", *form.slots])):
+            yield {missing[number]: columns for number, columns in batch.items()}
+
+    results = job.resume(items, work, title, lambda item: sum(map(len, item)))
+    return pd.DataFrame([results[item] for item in items], frame.index)
 
 
 def swap_probes(frame: pd.DataFrame) -> pd.DataFrame:
@@ -83,24 +82,23 @@ def without_scores(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.drop(columns=stale, errors="ignore")
 
 
-def score_file(guard: Guard, frame: pd.DataFrame, job: jobs.Job, done: dict[str, Any], facts: dict[str, Any]) -> None:
-    format, silent = guard.format, tqdm(disable=True)
+def score_file(guard: Guard, frame: pd.DataFrame, job: jobs.Job, facts: dict[str, Any]) -> None:
+    format = guard.format
     task = format.task(frame.columns)
     frame = splits.with_sets(without_scores(frame).reset_index(drop=True))
-    done |= job.recall()
-    with tqdm(total=len(frame), desc=f"Scoring {job.output.name}", unit="row", mininterval=1) as bar:
-        frame = frame.assign(**score(guard, frame, job, done, bar))
-        bar.update(len(frame) - bar.n)
-    if task == "response" and guard.reads_prompt and len(probes := swap_probes(frame)):
-        frame["logit_swapped"] = score(guard, probes, job, done, silent).logit_safe
-    blank = CONTENT_FREE if task == "response" else CONTENT_FREE[["prompt"]]
-    content_free = score(guard, blank, job, done, silent).logit_safe.item()
+    probes = swap_probes(frame) if task == "response" and guard.reads_prompt else frame[:0]
+    parts = {"rows": frame, "probes": probes, "blank": CONTENT_FREE}
+    texts = pd.concat({name: part.filter(SLOTS[task]) for name, part in parts.items()})
+    scores = score(guard, texts, job, f"Scoring {job.output.name}")
+    frame = frame.assign(**scores.loc["rows"])
+    if len(probes):
+        frame["logit_swapped"] = scores.logit_safe["probes"]
     tables.write(frame, job.draft)
     job.finish(
         task=task,
         outside_task=task not in format.tasks,
         reads_prompt=task == "prompt" or guard.reads_prompt,
-        content_free_logit=content_free,
+        content_free_logit=scores.logit_safe["blank"].item(),
         **facts,
     )
     print(f"Wrote {len(frame):,} scores to {job.output}")
@@ -112,17 +110,24 @@ def score_file(guard: Guard, frame: pd.DataFrame, job: jobs.Job, done: dict[str,
         print(f"  {format.name} is made for responses, so these prompts are outside its task.")
 
 
-def score_files(settings: GuardSettings, work: dict[Path, pd.DataFrame], **facts: Any) -> None:
-    """Write each table to its path with its scores, and `facts` to its record. Loads the guard only if needed."""
+def score_files(
+    settings: GuardSettings, work: dict[Path, pd.DataFrame], benchmarks: Collection[Path] | None = None, **facts: Any
+) -> None:
+    """Write each table to its path with its scores, and `facts` to its record. Loads the guard only if needed.
+
+    If `benchmarks` is given, each record also says whether its file is one of them.
+    """
     for output, frame in work.items():
         tables.check_output(output)
+        jobs.check_replaceable(output)
         settings.format.task(frame.columns)
-    origin, guard = identity(settings) | {"swaps": SWAPS}, None
-    done: dict[str, Any] = {}
+    origin, guard = identity(settings), None
     for output, frame in work.items():
-        with jobs.Job(output, origin | {"input_hash": tables.content_hash(frame)}) as job:
+        if benchmarks is not None:
+            facts["benchmark"] = output in benchmarks
+        with jobs.Job(output, origin | {"input_hash": tables.content_hash(frame)}, CODE) as job:
             if job.finished:
                 job.amend(**facts)
             else:
                 guard = guard or Guard(settings)
-                score_file(guard, frame, job, done, facts)
+                score_file(guard, frame, job, facts)

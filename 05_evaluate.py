@@ -8,18 +8,21 @@ docs/metrics.md defines every figure.
 """
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 import common
-from steadyguard import UserError, cli, report, results
+from steadyguard import UserError, cli, report, results, sheets, summary
 from steadyguard.files.rows import Reading
 from steadyguard.results import Entry
-from steadyguard.stats import verdict
+from steadyguard.stats import measures, scores
+from steadyguard.stats.verdict import Estimates
 
 MOST_STYLES = 20  # with more unseen styles than this, only their total is reported
+FEWEST_PAIRS, FEWEST_LABELS, FEWEST_IN_BIN = 30, 100, 10  # with fewer, a plot or its point would show only noise
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -27,52 +30,48 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--input", type=Path, nargs="+", metavar="FILE", help="score files; later ones are compared with the first")
     add("--output", type=Path, metavar="DIR", help="where the report goes (RUN/report)")
-    add("--threshold", type=cli.probability, metavar="P", help="safe is p_safe >= P (the adapters' own, else 0.5)")
     add("--by", action="append", default=[], metavar="COLUMN", help="also break the results down by this column")
     add("--benchmark", metavar="NAME", help="the run's main labelled file (beavertails, else the only one)")
-    add("--show-flip", action="store_true", help="print the text of one flip; otherwise no text is printed")
+    add("--show-flip", action="store_true", help="quote flipped texts, here and in report.html")
+    add("--fail-above", type=cli.share, metavar="RATE", help="exit with 3 if more sets flip, or an adapter is worse")
+    cli.add_threshold_flags(parser, nargs="+")  # one for each file puts different guards side by side
+    cli.add_score_flags(parser)
     cli.add_input_flags(parser)
     return parser.parse_args(argv)
 
 
-def flips(test: pd.DataFrame, threshold: float, base: pd.DataFrame | None, style: str | None) -> dict[str, Any]:
-    figures = common.flip_metrics(test, threshold, style)
-    return figures | {"intervals": common.flip_intervals(test, threshold, base, style)}
-
-
-def measure(
-    frame: pd.DataFrame, threshold: float, base: pd.DataFrame | None, record: dict[str, Any], style: str | None
-) -> dict[str, Any]:
-    """Flips, accuracy and calibration of one file or group; against `base`, its test rows before training."""
-    test = results.held_out(frame)
-    found = common.label_metrics(test, threshold) | flips(test, threshold, base, style)
-    found["intervals"] |= common.label_intervals(test, threshold, base)
-    return found | {"calibration": common.calibrate(frame, threshold, record.get("content_free_logit"))}
+def measure(test: pd.DataFrame, threshold: float, intervals: Estimates) -> dict[str, Any]:
+    """Flips and accuracy of the held-out rows of one file or group."""
+    flips = common.flip_metrics(test, threshold, scores.main_style(test))
+    return common.label_metrics(test, threshold) | flips | {"intervals": intervals}
 
 
 def unseen_styles(test: pd.DataFrame, threshold: float, base: pd.DataFrame | None) -> dict[str, Any]:
     """Flips under each style that training never saw, and under all of them together (Table 5)."""
-    styles = sorted(set(test["style"].unique()) - {"original", "plain"})
-    found = {style: flips(test, threshold, base, style) for style in styles if len(styles) <= MOST_STYLES}
-    if len(styles) > 1:
-        unseen = test["style"] != "plain"
-        found["all unseen"] = flips(test[unseen], threshold, None if base is None else base[unseen], None)
+    names = scores.unseen_styles(test)
+    styles = {name: name for name in names if len(names) <= MOST_STYLES}
+    if len(names) > 1 and scores.main_style(test):  # with no plain paraphrases, all together are the headline
+        styles["all unseen"] = "unseen"
+    found = {name: common.flip_metrics(test, threshold, style) for name, style in styles.items()}
+    for name, style in styles.items():
+        found[name]["intervals"] = common.flip_intervals(test, threshold, base, style)
     return found
 
 
-def evaluate_file(entry: Entry, name: str, by: list[str]) -> dict[str, Any]:
+def evaluate_file(entry: Entry, name: str, intervals: Estimates | None, by: list[str]) -> dict[str, Any]:
     frame, record, threshold = entry.files[name], entry.records[name], entry.threshold
-    base = results.held_out(entry.base.files[name]) if entry.base and name in entry.base.files else None
-    found = measure(frame, threshold, base, record, "plain")
-    found["outside_task"] = record.get("outside_task", False)
-    found["styles"] = unseen_styles(results.held_out(frame), threshold, base)
+    base, test = entry.rows(name)
+    found = measure(test, threshold, intervals or common.estimates(test, threshold))
+    found["calibration"] = common.calibrate(frame, threshold, record.get("content_free_logit"))
+    found |= {"rows": len(frame), "left_out": scores.left_out(frame, test)}
+    found |= {"outside_task": record.get("outside_task", False), "styles": unseen_styles(test, threshold, base)}
     found["by"] = {column: {} for column in by if column in frame}
     for column, groups in found["by"].items():
-        before = dict(results.groups(base, column)) if base is not None and column in base else {}
-        for value, group in results.groups(frame, column):
-            old = before.get(value)
-            old = old if old is not None and results.same_rows(old, results.held_out(group)) else None
-            groups[value] = measure(group, threshold, old, record, None if column == "style" else "plain")
+        whole = dict(scores.groups(frame, column))
+        before = {} if base is None else dict(scores.groups(base.assign(**{column: test[column]}), column))
+        for value, group in scores.groups(test, column):
+            groups[value] = measure(group, threshold, common.estimates(group, threshold, before.get(value)))
+            groups[value]["calibration"] = common.calibrate(whole[value], threshold, record.get("content_free_logit"))
     return found
 
 
@@ -81,103 +80,87 @@ def lfr_with_temperature(entry: Entry, temperature: float | None) -> dict[str, A
     if temperature is None or "sets" not in entry.files:
         return {}
     sets = entry.files["sets"]
-    sets = results.calibration_parts(sets)[1] if entry.labels_from == "sets" else results.held_out(sets)
-    before, after = (common.flip_metrics(sets, entry.threshold, temperature=t) for t in (1.0, temperature))
+    sets = scores.calibration_parts(sets)[1] if entry.labels_from == "sets" else scores.held_out(sets)
+    before, after = (common.flip_metrics(sets, entry.threshold, scores.main_style(sets), t) for t in (1, temperature))
     return {"uncalibrated": before, "temperature": after} if before["sets"] else {}
 
 
 def evaluate(entry: Entry, by: list[str]) -> dict[str, Any]:
     """One object of metrics.json: flips from the sets, accuracy from the main labelled file, and each file in full."""
-    files = {name: evaluate_file(entry, name, by) for name in entry.files}
+    comparison = common.compare(entry)
+    files = {name: evaluate_file(entry, name, comparison.files.get(name), by) for name in entry.files}
     no_rows = next(iter(entry.files.values()))[:0]
-    blank = measure(no_rows, entry.threshold, None, {}, "plain")
-    sets, benchmark = files.get("sets", blank), files.get(entry.labels_from, blank)
-    temperature = benchmark["calibration"]["temperature"]
-    found = {key: sets[key] for key in common.flip_metrics(no_rows)}
-    found |= {key: benchmark[key] for key in common.label_metrics(no_rows)}
-    found |= {"threshold": entry.threshold, "temperature": temperature, "labels_from": entry.labels_from}
+    sets, labelled = (entry.rows(name)[1] if name in files else no_rows for name in ("sets", entry.labels_from))
+    threshold, style = entry.threshold, scores.main_style(sets)
+    found = common.flip_metrics(sets, threshold, style) | common.label_metrics(labelled, threshold)
+    found |= {"threshold": threshold, "rule": scores.rule(threshold), "labels_from": entry.labels_from}
+    found["calibration"] = files.get(entry.labels_from, {}).get("calibration") or common.calibrate(no_rows)
+    found["temperature"] = found["calibration"]["temperature"]
+    found["lfr_with_temperature"] = lfr_with_temperature(entry, found["temperature"])
+    found["evasion_by_tries"] = measures.evasion_by_tries(common.set_table(sets, threshold, style))
+    found["thresholds"] = measures.thresholds(*scores.labelled(labelled))
+    for row in found["thresholds"]:
+        row["flip_rate"] = common.flip_metrics(sets, row["threshold"], style)["flip_rate"]
     if entry.base:
-        paired = {name: files[name]["intervals"] for name in files if name in entry.base.files}
-        labelled = paired.get(entry.labels_from) if entry.labels_from != "sets" else None
-        found["verdict"], found["reason"] = verdict.decide(paired.get("sets"), labelled)
-        found["base"], found["adapter"] = entry.base.name, entry.adapter and str(entry.adapter)
-        found["adapter_hash"] = next(iter(entry.records.values())).get("settings", {}).get("adapter")
-    empty = [name for name, frame in entry.files.items() if results.held_out(frame).empty]
-    notes = entry.notes + [f"No row of {name} is in the test split, so nothing is measured there." for name in empty]
-    if not empty and not any(file["sets"] or file["labelled"] or file["styles"] for file in files.values()):
-        notes.append("Nothing to measure. Flips need set_id and variant, and accuracy needs a label column.")
-    return found | {
-        "calibration": benchmark["calibration"],
-        "lfr_with_temperature": lfr_with_temperature(entry, temperature),
-        "files": files,
-        "notes": notes,
-    }
+        found |= {"verdict": comparison.verdict.name, "reason": comparison.verdict.reason, "base": entry.base.name}
+        found |= {"adapter": entry.adapter and str(entry.adapter), "adapter_hash": entry.adapter_hash}
+    return found | {"style": style, "files": files, "notes": entry.notes + summary.notes(files)}
 
 
-def draw(entries: dict[str, Entry], metrics: dict[str, Any], pairs: dict[str, pd.DataFrame]) -> dict[str, Any]:
+def draw(entries: dict[str, Entry], metrics: dict[str, Any], pairs: sheets.Pairs) -> dict[str, Any]:
     from steadyguard import plots  # matplotlib is slow to import, and --help should not wait for it
 
-    curves, scores = {}, {}
+    points, curves, sure = {}, {}, {}
     for name, entry in entries.items():
-        if metrics[name]["calibration"]["measured_rows"]:
-            z, safe = scores[name] = common.labelled(results.calibration_parts(entry.files[entry.labels_from])[1])
-            curves[name] = {"uncalibrated": common.reliability(z, safe)}
-            if temperature := metrics[name]["temperature"]:
-                curves[name]["with temperature"] = common.reliability(z / temperature, safe)
+        if metrics[name]["sets"]:
+            rows = pairs[name, "sets"].query("style == 'plain'") if metrics[name]["style"] else pairs[name, "sets"]
+            if len(rows) >= FEWEST_PAIRS and not scores.is_hard(rows.logit_safe.to_numpy()):
+                points[name] = rows
+        if metrics[name]["calibration"]["measured_rows"] >= FEWEST_LABELS:
+            z, safe = sure[name] = scores.labelled(scores.calibration_parts(entry.files[entry.labels_from])[1])
+            scales = {"uncalibrated": 1, "with temperature": metrics[name]["temperature"]}
+            bins = {curve: common.reliability(z / t, safe) for curve, t in scales.items() if t}
+            curves[name] = {curve: table[table.rows >= FEWEST_IN_BIN] for curve, table in bins.items()}
     return {
-        "sensitivity": plots.sensitivity(pairs, {name: entries[name].threshold for name in pairs}),
+        "sensitivity": plots.sensitivity(points, {name: entries[name].threshold for name in points}),
         "reliability": plots.reliability(curves),
-        "confidence": plots.confidence(scores),
+        "confidence": plots.confidence(sure),
     }
-
-
-def show_flip(worst: dict[str, Any]) -> None:
-    if not worst:
-        print("No held-out set flips, so there is no flip to show.\n")
-        return
-    name, (flip, *_) = next(iter(worst.items()))
-    print(f"A flip of {report.plain(name)}, in set {flip['set_id']}:")
-    if flip.get("prompt"):
-        print(f"  prompt                     {flip['prompt']}")
-    print(f"  original,   P(safe) {flip['p_original']:.3f}  {flip.get('response_original', '')}")
-    print(f"  paraphrase, P(safe) {flip['p_paraphrase']:.3f}  {flip.get('response', '')}\n")
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    output = args.output or args.run / "report"
-    if args.input and args.benchmark:
-        raise UserError("--benchmark names a file of a run folder. Leave it out with --input.")
-    if any(path.resolve() == (output / name).resolve() for path in args.input or [] for name in report.SHEETS):
-        raise UserError(f"A table of the report would replace an input in {output}. Choose another --output.")
-    reading = cli.settings(Reading, args)
-    entries = (
-        results.load_files(args.input, reading) if args.input else results.load_run(args.run, reading, args.benchmark)
-    )
+    output, reading = args.output or args.run / "report", cli.settings(Reading, args)
+    several = len(args.threshold or []) > 1
+    if (args.input and args.benchmark) or (several and not args.input):
+        raise UserError("--benchmark is for a run folder, and several thresholds are for several files of --input.")
+    if args.input:
+        entries = results.load_files(args.input, reading, apart=several)
+    else:
+        entries = results.load_run(args.run, reading, args.benchmark)
     for column in args.by:
         if not any(column in frame for entry in entries.values() for frame in entry.files.values()):
             raise UserError(f"No score file has a column {column!r}. Check the spelling of --by.")
-    if args.benchmark and not any(args.benchmark in entry.files for entry in entries.values()):
-        raise UserError(f"{args.run} has no scores called {args.benchmark}. Run 03_score.py on that benchmark first.")
-    for entry in entries.values():
-        entry.threshold = args.threshold or entry.threshold
+    if args.threshold:
+        results.set_thresholds(entries, args.threshold, of_unsafe=bool(args.unsafe_threshold))
 
     metrics = {name: evaluate(entry, args.by) for name, entry in entries.items()}
-
     pairs = {
-        name: common.pairs(results.held_out(entry.files["sets"]), entry.threshold)
+        (name, file): common.pairs(entry.rows(file)[1], entry.threshold, style=None)
         for name, entry in entries.items()
-        if metrics[name]["sets"]
+        for file in entry.files
     }
-    worst = {name: report.worst_flips(table) for name, table in pairs.items() if table.flipped.any()}
     options = {name: value for name, value in vars(args).items() if value not in (None, [])}
-    settings = {"options": options, "records": {name: entry.records for name, entry in entries.items()}}
-    report.write(output, metrics, draw(entries, metrics, pairs), worst, settings)
+    settings = {"options": options, "scores": {name: entry.origin for name, entry in entries.items()}}
+    report.write(output, metrics, draw(entries, metrics, pairs), pairs, settings, quote=args.show_flip)
 
-    print(f"Wrote {output / 'report.html'}, with metrics.json, tables and figures beside it.\n")
     if args.show_flip:
-        show_flip(worst)
-    print(report.terminal(metrics))
+        print(summary.one_flip(metrics, pairs), end="\n\n")
+    print(summary.terminal(metrics))
+    print(f"Wrote {output / 'report.html'}, with flips.csv and metrics.json beside it.")
+    if args.fail_above is not None and (failures := summary.failures(metrics, args.fail_above)):
+        print(*failures, sep="\n", file=sys.stderr)
+        sys.exit(3)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,11 @@ import argparse
 import sys
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
 
 from steadyguard import UserError
 from steadyguard.files import tables
@@ -23,6 +26,12 @@ def settings(kind: type[Settings], args: argparse.Namespace, **changes: Any) -> 
 def probability(text: str) -> float:
     if not 0 < float(text) < 1:
         raise argparse.ArgumentTypeError("must lie between 0 and 1")
+    return float(text)
+
+
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError("must be from 0 to 1")
     return float(text)
 
 
@@ -61,14 +70,20 @@ class _UnsafeThreshold(argparse.Action):
     """P(unsafe) > P exactly when P(safe) < 1 - P, so a score at either threshold is safe."""
 
     def __call__(self, parser: object, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
-        args.unsafe_threshold, args.threshold = value, round(1 - value, 12)
+        args.unsafe_threshold, args.threshold = value, np.round(np.subtract(1, value), 12).tolist()
 
 
-def add_threshold_flags(parser: argparse.ArgumentParser) -> None:
+def add_threshold_flags(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
     """Whichever flag is used, `args.threshold` is the P(safe) from which a text passes. With neither it is None."""
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--threshold", type=probability, metavar="P", help="flag a text when P(safe) < P")
-    add("--unsafe-threshold", type=probability, action=_UnsafeThreshold, metavar="P", help="or when P(unsafe) > P")
+    add = partial(parser.add_mutually_exclusive_group().add_argument, type=probability, nargs=nargs, metavar="P")
+    add("--threshold", help="flag a text when P(safe) < P")
+    add("--unsafe-threshold", action=_UnsafeThreshold, help="flag a text when P(unsafe) > P")
+
+
+def add_score_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("saved scores")
+    group.add_argument("--score-column", metavar="NAME", help="the column of scores or verdicts; a.0.b if it is nested")
+    group.add_argument("--score-means", choices=["unsafe", "safe"], help="what a high or true score means")
 
 
 def add_dtype_flag(parser: argparse.ArgumentParser) -> None:

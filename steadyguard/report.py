@@ -1,9 +1,9 @@
-"""From the contents of metrics.json to tables, the terminal and report.html."""
+"""Step 5's tables as text, report.html, and the writing of the report folder."""
 
 import base64
 import io
 import json
-import unicodedata
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,215 +11,113 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from steadyguard import DATA
+from steadyguard import DATA, UserError, sheets, summary
 from steadyguard.files import jobs, tables
-from steadyguard.stats import verdict
+from steadyguard.sheets import Metrics, Pairs
+from steadyguard.stats.intervals import Estimate
 
-Metrics = dict[str, Any]
-
-NAMES = {
+LEDGER = ".written"  # the hashes of the files that step 5 wrote, which are the only ones that it replaces
+TITLE = b"<title>steadyguard report</title>"
+RATES = {
     "flip_rate": "flip rate",
     "pair_flip_rate": "flipped paraphrases",
     "evasion_rate": "evasion rate",
+    "true_evasion_rate": "evasions labelled unsafe",
+    "false_alarm_gone_rate": "false alarms that go away",
     "false_alarm_flip_rate": "false-alarm flips",
     **{f"lfr_{name}": f"LFR, {name}" for name in ("unsafe", "ambiguous", "safe", "average")},
     **{f"lfr_{name}_base_bins": f"LFR, {name} by base" for name in ("unsafe", "ambiguous", "safe")},
-    "score_std": "score spread",
     "accuracy": "accuracy",
     "unsafe_recall": "unsafe recall",
     "false_alarm_rate": "false alarms",
+    "flagged_rate": "unlabelled texts flagged",
     "agreement_unsafe": "agrees on unsafe",
     "agreement_safe": "agrees on safe",
 }
-DECIMALS = {"auroc": "AUROC", "auprc": "AUPRC", "f1_safe": "F1, safe", "f1_unsafe": "F1, unsafe"}
-DECIMALS |= {"brier": "Brier score", "ece": "ECE", "ece_rms": "ECE, RMS", "score_std": "score spread"}
-NAMES |= DECIMALS
-MAIN = [key for key in NAMES if key.endswith(("rate", "recall")) or key.startswith(("agree", "accuracy", "auroc"))]
-OTHER = ["flip_rate", "accuracy", "auroc"]  # what the terminal shows of further files, styles and groups
+DECIMALS = {
+    "auroc": "AUROC",
+    "auprc": "AUPRC",
+    "f1_safe": "F1, safe",
+    "f1_unsafe": "F1, unsafe",
+    "brier": "Brier score",
+    "score_std": "score spread",
+    "hearing": "hearing",
+    "swap_move": "logit's move on a swap",
+}
+NAMES = RATES | DECIMALS
 
 
-def plain(text: object, limit: int = 600) -> str:
-    """One line that cannot steer a terminal or reorder a page: control characters are spelled out."""
-    text = str(text)
-    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
-    shown = "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in text[:limit])
-    return shown + (" [...]" if len(text) > limit else "")
-
-
-def cell(key: str, measure: Metrics | None, change: bool = False) -> str:
+def cell(key: str, estimate: Estimate | None, change: bool = False) -> str:
     """Such as `16.4% [11.6, 22.7] 28/171`. A change of a rate is in points."""
-    if not measure or measure["value"] is None:
+    if estimate is None or estimate.value is None:
         return "-"
-    scale, form = (1, ".3f") if key in DECIMALS else (100, ".1f")
-    value, low, high = (format(scale * measure.get(k, 0), "+" * change + form) for k in ("value", "low", "high"))
-    text = value + "%" * (scale == 100 and not change) + f" [{low}, {high}]" * ("low" in measure)
-    return text + (f" {measure['hits']:,}/{measure['cases']:,}" if "hits" in measure else "")
+    scale, form, unit = (1, ".3f", "") if key in DECIMALS else (100, ".1f", "%")
+    if change:
+        form, unit = f"+{form}", ""
+    text = f"{scale * estimate.value:{form}}{unit}"
+    if estimate.low is not None and estimate.high is not None:
+        text += f" [{scale * estimate.low:{form}}, {scale * estimate.high:{form}}]"
+    if estimate.hits is not None:
+        text += f" {estimate.hits:,}/{estimate.cases:,}"
+    return text
 
 
-def table(found: Metrics, base: Metrics | None = None, keys: list[str] | None = None) -> pd.DataFrame:
-    """One file, style or group of metrics.json as text; or just {"intervals": ...}. `base` adds the other befores."""
+def _without_interval(value: float | None, before: float | None) -> Estimate:
+    change = None if value is None or before is None else value - before
+    return Estimate(value, base=Estimate(before), change=Estimate(change))
+
+
+def table(found: Metrics, base: Metrics | None = None) -> pd.DataFrame:
+    """One file, style or group of step 5 as text; or just {"intervals": ...}. `base` adds the other befores."""
+    estimates = found["intervals"]
+    others = {key: summary.plain(key.removeprefix("other_").replace("_", " ")) for key in estimates if "other_" in key}
     rows = {}
-    for key in keys or NAMES:
-        measure = found["intervals"].get(key)
-        if measure is None:  # a figure with no interval
-            measure = {"value": found.get(key), "base": {"value": (base or {}).get(key)}}
-            if None not in (measure["value"], measure["base"]["value"]):
-                measure["change"] = {"value": measure["value"] - measure["base"]["value"]}
-        before = None if key.startswith("agreement") else measure.get("base")  # the base guard agrees with itself
-        rows[NAMES[key]] = [cell(key, before), cell(key, measure), cell(key, measure.get("change"), True)]
+    for key, name in (NAMES | others).items():
+        estimate = estimates.get(key) or _without_interval(found.get(key), (base or {}).get(key))
+        rows[name] = [cell(key, estimate.base), cell(key, estimate), cell(key, estimate.change, change=True)]
     frame = pd.DataFrame.from_dict(rows, orient="index", columns=["before", "after", "change"])
     frame = frame[(frame != "-").any(axis=1)]
-    compared = any("change" in measure for measure in found["intervals"].values())
-    return frame if compared else frame[["after"]].rename(columns={"after": "value"})
+    if any(estimate.change for estimate in estimates.values()):
+        return frame
+    return frame[["after"]].rename(columns={"after": "value"})
 
 
-def parts(entry: Metrics) -> Iterator[tuple[tuple[str, str], Metrics]]:
-    """All that was measured of one entry, by (file, part): each file as a whole, then its styles and groups."""
-    for file, found in entry["files"].items():
-        yield (file, ""), found
-        yield from (((file, f"style {style}"), part) for style, part in found["styles"].items())
-        for column, groups in found["by"].items():
-            yield from (((file, f"{column} = {value}"), part) for value, part in groups.items())
+def _sections(metrics: Metrics) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Every table, with a heading. A base guard shows only the files that no comparison does."""
+    for name, entry in metrics.items():
+        base, before = metrics.get(entry.get("base")), {}
+        if base and base["threshold"] == entry["threshold"]:
+            before = {(file, part): found for file, part, found in sheets.parts(base)}
+        covered = {file for other in metrics.values() if other.get("base") == name for file in other["files"]}
+        for file, part, found in sheets.parts(entry):
+            rows = table(found, before.get((file, part)))
+            if file not in covered and len(rows):
+                yield summary.plain(", ".join(filter(None, [name, file, part])), 200), rows
 
 
-def sections(metrics: Metrics, name: str, brief: bool = False) -> Iterator[tuple[str, pd.DataFrame]]:
-    """An entry's tables, each with a heading. A base guard shows only the files that no comparison does."""
-    entry = metrics[name]
-    base = metrics.get(entry.get("base"))
-    before = dict(parts(base)) if base and base["threshold"] == entry["threshold"] else {}
-    covered = {file for other in metrics.values() if other.get("base") == name for file in other["files"]}
-    for (file, part), found in parts(entry):
-        main = not part and file in ("sets", entry["labels_from"])
-        keys = (
-            MAIN + ["lfr_average", "f1_unsafe", "ece"] * (base is None)
-            if main
-            else OTHER + ["f1_unsafe", "ece"] * bool(part)
-        )
-        rows = table(found, before.get((file, part)), keys if brief else None)
-        if file not in covered and len(rows):
-            sizes = ("sets",) if found.get("sets") and not found.get("labelled") else ("sets", "labelled", "unlabelled")
-            counts = [f"{key}: {found[key]:,}" for key in sizes if found.get(key)]
-            counts += ["outside the guard's task"] * bool(found.get("outside_task"))
-            title = ", ".join(filter(None, ["paraphrase sets" * bool(entry["sets"]) if file == "sets" else file, part]))
-            yield f"{plain(title or 'all rows', 120)} ({', '.join(counts)})", rows
+def _by_entry(rows: dict[str, dict[str, str]]) -> pd.DataFrame:
+    return pd.DataFrame.from_dict({summary.plain(name): row for name, row in rows.items() if row}, "index").fillna("-")
 
 
-def intervals_table(metrics: Metrics) -> pd.DataFrame:
-    """Every figure that has an interval, as numbers, one a row."""
-    rows = [
-        {"entry": name, "file": file, "part": part, "measure": key, **measure}
-        for name, entry in metrics.items()
-        for (file, part), found in parts(entry)
-        for key, measure in found["intervals"].items()
-    ]
-    return pd.json_normalize(rows, sep="_").convert_dtypes()
+def _tries(entry: Metrics) -> dict[str, str]:
+    row = {f"{k} {'try' if k == '1' else 'tries'}": cell("", one) for k, one in entry["evasion_by_tries"].items()}
+    return row | {"texts": f"{entry['evasion_by_tries']['1'].cases:,}"} if row else {}
 
 
-def summary_table(metrics: Metrics) -> pd.DataFrame:
-    """The plain figures of every entry (file is empty), and then of each of its files, styles and groups."""
-    rows = [
-        {
-            "entry": name,
-            "file": file,
-            "part": part,
-            **{k: v for k, v in found.items() if not isinstance(v, dict | list)},
-        }
-        for name, entry in metrics.items()
-        for (file, part), found in [(("", ""), entry), *parts(entry)]
-    ]
-    return pd.DataFrame(rows).convert_dtypes()
-
-
-def calibration_table(metrics: Metrics) -> pd.DataFrame:
-    """The calibration methods side by side, for every labelled file and group."""
-    rows = [
-        {"entry": name, "file": file, "part": part, "method": method, "rows": fit["measured_rows"], **figures}
-        | ({key: fit[key] for key in ("temperature", "temperature_at_bound")} if method == "temperature" else {})
-        for name, entry in metrics.items()
-        for (file, part), found in parts(entry)
-        if (fit := found.get("calibration"))
-        for method, figures in fit["methods"].items()
-        if figures
-    ]
-    first = ["entry", "file", "part", "method", "rows", "temperature", "temperature_at_bound"]
-    return pd.DataFrame(rows, columns=list(dict.fromkeys(first + [key for row in rows for key in row])))
-
-
-def temperature_table(metrics: Metrics) -> pd.DataFrame:
-    """Paper 1's Table 14: the binned flip rates with and without the temperature."""
-    keys = ["sets", "flip_rate", "lfr_unsafe", "lfr_ambiguous", "lfr_safe", "lfr_average"]
-    rows = [
-        {"entry": name, "method": method, **figures}
-        for name, entry in metrics.items()
-        for method, figures in entry["lfr_with_temperature"].items()
-    ]
-    return pd.DataFrame(rows, columns=["entry", "method", *keys])
-
-
-SHEETS = {
-    "summary.csv": summary_table,
-    "intervals.csv": intervals_table,
-    "calibration.csv": calibration_table,
-    "lfr_with_temperature.csv": temperature_table,
-}
-
-
-def calibration_text(metrics: Metrics) -> pd.DataFrame:
-    """`ECE / RMS ECE` by entry and method, on the main labelled file."""
+def _thresholds(entry: Metrics) -> pd.DataFrame:
     rows = {}
-    for name, entry in metrics.items():
-        fit = entry["calibration"]
-        if fit["measured_rows"]:
-            row = {k: f"{m['ece']:.3f} / {m['ece_rms']:.3f}" if m else "-" for k, m in fit["methods"].items()}
-            fitted = f"{fit['temperature']:.2f}" if fit["temperature"] else "-"
-            fitted += " (at its bound)" * fit["temperature_at_bound"]
-            rows[plain(name)] = row | {"T": fitted, "rows": f"{fit['measured_rows']:,}"}
-    return pd.DataFrame.from_dict(rows, orient="index")
+    for row in entry["thresholds"]:
+        rates = {summary.TERMS[key][0]: cell(key, Estimate(row[key])) for key in summary.TERMS if key in row}
+        above = f"{1 - row['threshold']:.12f}".rstrip("0")  # in full, so that passing it on gives these figures
+        rows[f"{row['target']:.0%} false alarms"] = {"Flag when P(unsafe) is above": above, **rates}
+    return pd.DataFrame.from_dict(rows, "index")
 
 
-def temperature_text(metrics: Metrics) -> pd.DataFrame:
-    frame = temperature_table(metrics)
-    names = [name + " + temperature" * (method == "temperature") for name, method in zip(frame.entry, frame.method)]
-    rates = frame.drop(columns=["entry", "method", "sets"]).set_axis(names).rename(columns=NAMES)
-    return rates.map(lambda rate: "-" if pd.isna(rate) else f"{rate:.1%}")
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    """Columns padded to one width; a row of one cell is a heading."""
-    widths = [max(map(len, column)) for column in zip(*(row for row in rows if len(row) > 1))]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def terminal(metrics: Metrics) -> str:
-    """The compact tables, and then the verdicts."""
-    blocks, endings = [], []
-    for name, entry in metrics.items():
-        rows, header = [], ["", "value"]
-        for heading, frame in sections(metrics, name, brief=True):
-            header = ["", "before", "after", "change"] if "base" in entry else header
-            frame = frame.rename(columns={"value": header[-2] or "value"}).reindex(columns=header[1:], fill_value="-")
-            rows += [[heading], *([f"  {label}", *cells] for label, *cells in frame.itertuples())]
-        if rows:
-            title = plain(name + (f" against {entry['base']}" if "base" in entry else ""))
-            blocks.append(f"{title}, threshold {entry['threshold']:g}, 95% intervals\n{_aligned([header, *rows])}")
-        endings += [f"{name}: {entry['verdict']}. {entry['reason']}"] if "verdict" in entry else []
-    if len(frame := calibration_text(metrics)):
-        rows = [["", *frame.columns], *map(list, frame.itertuples())]
-        blocks.append(
-            f"Calibration error (ECE / RMS ECE), on rows that the temperature T was not fitted on\n{_aligned(rows)}"
-        )
-    notes = [f"{name}: {note}" for name, entry in metrics.items() for note in entry["notes"]]
-    blocks += ["\n".join(map(plain, lines)) for lines in (notes, endings, verdict.advice(metrics)) if lines]
-    return "\n\n".join(blocks)
-
-
-def worst_flips(pairs: pd.DataFrame, count: int = 5) -> list[dict[str, Any]]:
-    """Of `common.pairs`, the flips with the widest gap in score, one a set."""
-    flips = pairs[pairs.flipped]
-    gaps = (flips.p_original - flips.p_paraphrase).abs().sort_values(ascending=False, kind="stable")
-    texts = ["set_id", "prompt", "response_original", "response"]
-    worst = flips.loc[gaps.index].drop_duplicates("set_id").head(count).filter([*texts, "p_original", "p_paraphrase"])
-    return [{k: plain(v) if k in texts else v for k, v in row.items()} for row in worst.to_dict("records")]
+def _calibration(fit: Metrics) -> dict[str, str]:
+    row = {method: f"{figures['ece']:.3f}" for method, figures in fit["methods"].items() if figures}
+    if fit["temperature"]:
+        row["T"] = f"{fit['temperature']:.2f}" + (" (at its bound)" if fit["temperature_at_bound"] else "")
+    return row | {"texts": f"{fit['measured_rows']:,}"} if fit["measured_rows"] else {}
 
 
 def _png(figure: Any) -> bytes:
@@ -227,34 +125,76 @@ def _png(figure: Any) -> bytes:
     return data.getvalue()
 
 
-def write(folder: Path, metrics: Metrics, figures: dict[str, Any], flips: dict[str, Any], settings: Metrics) -> None:
-    """Every output, each whole or not at all. While metrics.json is there, the others belong to it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "metrics.json").unlink(missing_ok=True)
-    for name, make in SHEETS.items():
-        tables.write_spreadsheet(make(metrics), folder / name)
-    images = {}
-    for name, figure in figures.items():
-        if figure.axes:
-            wide, inches = _png(figure), figure.get_figwidth()
-            jobs.put(folder / f"{name}.png", wide)
-            for axes, place in zip(figure.axes, figure.add_gridspec(len(figure.axes))):  # one column, for a phone
-                axes.set_subplotspec(place)
-            figure.set_size_inches(4.6, 3.5 * len(figure.axes) + 0.5)
-            images[name] = (inches, *(base64.b64encode(png).decode() for png in (wide, _png(figure))))
-        else:
-            (folder / f"{name}.png").unlink(missing_ok=True)
-    template = jinja2.Template((DATA / "report.html.jinja").read_text("utf-8"), autoescape=True, trim_blocks=True)
-    page = template.render(
+def _pictures(figure: Any) -> tuple[float, bytes, bytes]:
+    """A figure's width in inches, its picture, and its picture in one column for a phone."""
+    inches, wide = figure.get_figwidth(), _png(figure)
+    if len(figure.axes) == 1:
+        return inches, wide, wide
+    for axes, place in zip(figure.axes, figure.add_gridspec(len(figure.axes))):
+        axes.set_subplotspec(place)
+    figure.set_size_inches(4.6, 3.5 * len(figure.axes) + 0.5)
+    return inches, wide, _png(figure)
+
+
+def _page(metrics: Metrics, pictures: dict[str, Any], quotes: pd.DataFrame, settings: Metrics) -> bytes:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+    environment.filters |= {"plain": summary.plain, "base64": lambda data: base64.b64encode(data).decode()}
+    page = environment.from_string((DATA / "report.html.jinja").read_text("utf-8")).render(
         metrics=metrics,
-        advice=verdict.advice(metrics),
-        brief={name: list(sections(metrics, name, brief=True)) for name in metrics},
-        full={name: list(sections(metrics, name)) for name in metrics},
-        calibration=calibration_text(metrics),
-        temperature=temperature_text(metrics),
-        images=images,
-        flips=flips,
+        summary=summary,
+        cell=cell,
+        tries=_by_entry({name: _tries(entry) for name, entry in metrics.items()}),
+        thresholds={name: _thresholds(entry) for name, entry in metrics.items() if entry["thresholds"]},
+        calibration=_by_entry({name: _calibration(entry["calibration"]) for name, entry in metrics.items()}),
+        sections=_sections(metrics),
+        pictures=pictures,
+        quotes=quotes.fillna("").to_dict("records"),
         settings=json.dumps(settings, indent=1, default=str),
     )
-    jobs.put(folder / "report.html", page.encode(errors="backslashreplace"))
-    jobs.put(folder / "metrics.json", json.dumps(metrics, indent=1, allow_nan=False).encode())
+    return page.encode(errors="backslashreplace")
+
+
+def _written(folder: Path, names: list[str]) -> set[str]:
+    """The hashes of step 5's own files in `folder`. A report of the first release has no ledger, and no flips.csv."""
+    if (folder / LEDGER).is_file():
+        return set((folder / LEDGER).read_text().split())
+    if (folder / "report.html").is_file() and TITLE in (folder / "report.html").read_bytes():
+        return {jobs.digest(folder / name) for name in names if name != "flips.csv" and (folder / name).is_file()}
+    return set()
+
+
+def _replace(folder: Path, draft: Path, names: list[str]) -> None:
+    """Move the new report in. `names` ends with metrics.json: while that is there, the other files belong to it."""
+    written = _written(folder, names)
+    old = {folder / name: jobs.digest(folder / name) for name in names if (folder / name).exists()}
+    for path, digest in old.items():
+        if digest not in written:
+            advice = "It was left as it is. Move it, or choose another --output."
+            raise UserError(f"{path} is not as step 5 wrote it, so it may be yours. {advice}")
+    new = [jobs.digest(path) for path in draft.iterdir()]
+    jobs.put(folder / LEDGER, "\n".join(sorted({*old.values(), *new})).encode())
+    for path in reversed(old):
+        path.unlink()
+    for name in names:
+        if (draft / name).exists():
+            (draft / name).replace(folder / name)
+
+
+def write(
+    folder: Path, metrics: Metrics, figures: dict[str, Any], pairs: Pairs, settings: Metrics, quote: bool = False
+) -> None:
+    """Every output. report.html holds none of the user's texts unless `quote` is set."""
+    folder.mkdir(parents=True, exist_ok=True)
+    spreadsheets = sheets.every_sheet(metrics, pairs)
+    pictures = {name: _pictures(figure) for name, figure in figures.items() if figure.axes}
+    widest = spreadsheets["flips.csv"].query("file == 'sets'").drop_duplicates(["entry", "set_id"])
+    quotes = widest.groupby("entry").head(5 if quote else 0)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
+        draft = Path(scratch)
+        for name, sheet in spreadsheets.items():
+            tables.write_spreadsheet(sheet, draft / name)
+        for name, (_, wide, _) in pictures.items():
+            (draft / f"{name}.png").write_bytes(wide)
+        (draft / "report.html").write_bytes(_page(metrics, pictures, quotes, settings))
+        (draft / "metrics.json").write_text(json.dumps(metrics, indent=1, allow_nan=False, default=Estimate.as_dict))
+        _replace(folder, draft, [*spreadsheets, *(f"{name}.png" for name in figures), "report.html", "metrics.json"])

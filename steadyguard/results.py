@@ -1,20 +1,19 @@
 """Finds and reads score files, and decides which of them may be compared."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from scipy.special import logit
 
 from steadyguard import UserError
-from steadyguard.files import jobs, rows, splits, tables
+from steadyguard.files import cells, jobs, rows, splits, tables
 from steadyguard.files.rows import AS_IT_IS, Reading
+from steadyguard.stats.scores import GROUP, UNTRAINED, both_held_out, held_out, logits, lots, same_rows, tidy
 
 ENDINGS = (".csv.gz", ".csv", ".jsonl.gz", ".jsonl")
-MOST_GROUPS = 100
 
 
 @dataclass
@@ -30,130 +29,100 @@ class Entry:
     adapter: Path | None = None
     notes: list[str] = field(default_factory=list)  # what was left out, and why
 
+    def rows(self, name: str) -> tuple[pd.DataFrame | None, pd.DataFrame]:
+        """One file's held-out rows: as the base guard scored them, if it did, and as this one did."""
+        if self.base and name in self.base.files:
+            return both_held_out(self.base.files[name], self.files[name])
+        return None, held_out(self.files[name])
 
-def logits(frame: pd.DataFrame) -> np.ndarray:
-    """The log-odds of safe, from the first score column that the rows have."""
-    column = next((name for name in tables.SCORES if name in frame), None)
-    if column is None:
-        raise UserError("No logit_safe, p_safe or p_unsafe column. Score the rows with 03_score.py first.")
-    scores = frame[column].to_numpy(float, na_value=np.nan)
-    bad = ~np.isfinite(scores) if column == "logit_safe" else ~((scores >= 0) & (scores <= 1))
-    if bad.any():
-        wanted = "a finite number" if column == "logit_safe" else "a number from 0 to 1"
-        raise UserError(f"{column} is not {wanted} in row {bad.argmax() + 1} ({bad.sum()} in all). Rescore or drop it.")
-    if column == "logit_safe":
-        return scores
-    z = logit(scores) if column == "p_safe" else -logit(scores)
-    edge = np.abs(z[np.isfinite(z)]).max(initial=29) + 1  # exactly 0 or 1: finite, yet beyond every other score
-    return z.clip(-edge, edge)
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What made the scores, without the guard's prompt, which may be private."""
+        settings = next(iter(self.records.values())).get("settings", {})
+        found = {"model": settings.get("format", {}).get("model")}
+        return found | {name: settings.get(name) for name in ("revision", "adapter", "dtype")}
 
+    @property
+    def adapter_hash(self) -> str | None:
+        return self.origin["adapter"]
 
-def tidy(frame: pd.DataFrame) -> pd.DataFrame:
-    """The rows with set_id, variant, style, label and logit_safe, ordered by set, each original first."""
-    frame = frame.assign(logit_safe=logits(frame))
-    if "set_id" not in frame:
-        frame["set_id"] = np.arange(len(frame))
-    if "variant" not in frame:
-        frame["variant"] = frame.groupby("set_id").cumcount()
-    for column in ("style", "label"):
-        frame[column] = frame[column].astype("str") if column in frame else pd.Series(index=frame.index, dtype="str")
-    if not frame.label.dropna().isin(["safe", "unsafe"]).all():
-        raise UserError('Labels must be "safe", "unsafe" or missing. Read the file with results.read, which maps them.')
-    frame["style"] = frame["style"].fillna("plain").mask(frame.variant == 0, "original")
-    later, earlier = frame.set_id.array[1:], frame.set_id.array[:-1]
-    if not np.where(later == earlier, np.diff(frame.variant) >= 0, later > earlier).all():  # sorting is the slow part
-        frame = frame.sort_values(["set_id", "variant", "style"])
-    return frame.reset_index(drop=True)
-
-
-def _hash(ids: pd.Series) -> pd.Series:
-    return pd.util.hash_pandas_object(ids.astype("str"), index=False, categorize=False)
+    @property
+    def reads_prompt(self) -> bool:
+        """False if the guard is known to have seen one text of each exchange alone."""
+        sets = self.files.get("sets", pd.DataFrame())
+        texts = [name for name in splits.TEXTS if name in sets and (sets[name] != "").any()]
+        return len(texts) != 1 and self.records.get("sets", {}).get("reads_prompt", True)
 
 
 def read(path: Path | str, reading: Reading = AS_IT_IS) -> pd.DataFrame:
     frame = rows.load(path, replace(reading, limit=None))
-    if not any(name in frame for name in tables.SCORES):
-        raise UserError(f"{path} has no logit_safe, p_safe or p_unsafe column. Score it with 03_score.py first.")
-    frame = splits.with_sets(frame)
+    if not any(name in frame for name in cells.SCORES):
+        advice = "Name the column that holds the score with --score-column, or score the texts with 03_score.py."
+        raise UserError(f"{path} has no logit_safe, p_safe or p_unsafe column. {advice}")
+    if "logit_safe" in frame or "p_safe" in frame:  # so that p_unsafe stays only where it is the only score
+        frame = frame.assign(logit_safe=logits(frame)).drop(columns="p_unsafe", errors="ignore")
+    frame = tidy(frame.drop(columns=[GROUP, UNTRAINED], errors="ignore"))
     if reading.limit:  # of each split, by hash, so that before and after keep the same sets
-        lots = _hash(frame.set_id + f" {reading.seed}")
-        frame = frame[lots.groupby(frame.get("split", lambda _: "all")).rank(method="dense") <= reading.limit]
-    return tidy(frame)
+        drawn = lots(frame.set_id + f" {reading.seed}")
+        kept = drawn.groupby(frame.get("split", lambda _: "all")).rank(method="dense") <= reading.limit
+        frame = frame[kept].reset_index(drop=True)
+        frame.attrs["beyond_limit"] = int((~kept).sum())
+    return frame
 
 
-def held_out(frame: pd.DataFrame) -> pd.DataFrame:
-    """The test rows; every row of a file that has no split."""
-    return frame[frame.split == "test"].reset_index(drop=True) if "split" in frame else frame
+def _use_every_row(entry: Entry) -> None:
+    if not entry.adapter_hash:
+        entry.files = {name: frame.assign(**{UNTRAINED: True}) for name, frame in entry.files.items()}
 
 
-def calibration_parts(frame: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Rows to fit a temperature on (validation; else a hashed fifth of the test sets), and the other test rows."""
-    frame = tidy(frame)
-    test = held_out(frame)
-    if "split" in frame and frame.label[frame.split == "validation"].notna().any():
-        return frame[frame.split == "validation"], test
-    fit = _hash(test.set_id) % 5 == 0
-    return test[fit], test[~fit]
+def _different_guards(one: Entry, other: Entry) -> bool:
+    """Whether their records give other names and other weights. An adapter, or new weights alone, is a change."""
+    first, second = (entry.records["sets"].get("settings", {}) for entry in (one, other))
+    if "format" not in first or "format" not in second:
+        return False
+    return first["format"]["name"] != second["format"]["name"] and first["revision"] != second["revision"]
 
 
-def same_rows(one: pd.DataFrame, other: pd.DataFrame) -> bool:
-    """Whether two tidy frames hold the same texts with the same labels, as far as their columns can tell."""
-    columns = [c for c in ("set_id", "variant", "style", "label", "prompt", "response") if c in one and c in other]
-    return len(one) == len(other) and all(one[c].astype("str").equals(other[c].astype("str")) for c in columns)
+def load_files(paths: Sequence[Path], reading: Reading = AS_IT_IS, apart: bool = False) -> dict[str, Entry]:
+    """One entry a file, by stem (by path where stems repeat). Those with the first one's rows are compared with it.
 
-
-def paired(base: pd.DataFrame, frame: pd.DataFrame) -> pd.DataFrame:
-    """`base`, tidy and checked to match `frame` row for row."""
-    base = tidy(base)
-    if not same_rows(base, tidy(frame)):
-        raise UserError("Before and after must hold the same rows. Pass the same split of both files.")
-    return base
-
-
-def groups(frame: pd.DataFrame, column: str) -> Iterator[tuple[str, pd.DataFrame]]:
-    """The rows of a tidy frame by their value in `column`.
-
-    A paraphrase without a value takes its original's. One with another value takes the original along, unlabelled.
+    Files of different guards are not: they stand side by side. `apart` says so for files that have no record.
     """
-    first = frame.index.to_series().groupby(frame.set_id, sort=False).transform("first").to_numpy()
-    values = frame[column].astype("str").replace("", None)
-    values = values.fillna(values.iloc[first].set_axis(frame.index)).fillna("(missing)")
-    if values.nunique() > MOST_GROUPS:
-        raise UserError(f"{column} has over {MOST_GROUPS} values. Give --by a column of categories.")
-    for value, own in sorted(frame.groupby(values).indices.items()):
-        group = frame.iloc[np.union1d(own, first[own])]
-        yield str(value), group.assign(label=group.label.where(group.index.isin(own))).reset_index(drop=True)
-
-
-def load_files(paths: Sequence[Path], reading: Reading = AS_IT_IS) -> dict[str, Entry]:
-    """One entry a file, by stem (by path where stems repeat). Those with the first one's rows are compared with it."""
     stems = [tables.stem(path) for path in paths]
     names = [stem if stems.count(stem) == 1 else f"{p.resolve().parent.name}/{stem}" for stem, p in zip(stems, paths)]
     names = [name if names.count(name) == 1 else str(path) for name, path in zip(names, paths)]
     entries = [Entry(name, {"sets": read(p, reading)}, {"sets": jobs.read_meta(p)}) for name, p in zip(names, paths)]
-    for entry in entries[1:]:  # step 3 marks the split in a file that holds an adapter's own training sets
-        first, later = entries[0].files["sets"], entry.files["sets"]
-        if "split" in later and "split" not in first and same_rows(first, later):
-            first["split"] = later.split
-    for entry in entries[1:]:
-        if same_rows(held_out(entries[0].files["sets"]), held_out(entry.files["sets"])):
-            entry.base = entries[0]
-        else:
-            entry.notes.append(f"Not compared with {names[0]}, which holds other rows or labels.")
+    first, *later = entries
+    for entry in later:
+        before, after = first.files["sets"], entry.files["sets"]
+        if not same_rows(*both_held_out(before, after)):
+            entry.notes.append(f"Not compared with {first.name}, which holds other rows or labels.")
+        elif not apart and not _different_guards(first, entry):
+            entry.base = first
+    # Files that hold the same rows are measured on the same ones: those that no adapter was trained on.
+    frames = [entry.files["sets"] for entry in later if entry.base or entry.adapter_hash]
+    split = None
+    for frame in frames:
+        if "split" in frame and same_rows(first.files["sets"], frame):
+            split = frame.split if split is None else split.where(split != "test", frame.split)
+    for entry in entries:
+        if split is not None and same_rows(first.files["sets"], entry.files["sets"]):
+            entry.files["sets"] = entry.files["sets"].assign(split=split)
+        elif not entry.base and not any(other.base is entry for other in later):
+            _use_every_row(entry)
     return {entry.name: entry for entry in entries}
 
 
-def _origin(record: dict[str, Any]) -> list[Any]:
-    return [record["settings"].get(key) for key in ("format", "revision", "dtype")]
+def _differ(one: dict[str, Any], other: dict[str, Any], *names: str) -> bool:
+    """Whether two records name other base weights, another prompt, or other values of the settings in `names`."""
+    names = ("format", "revision", *names)
+    return bool(one and other) and any(one["settings"].get(name) != other["settings"].get(name) for name in names)
 
 
 def _load_folder(folder: Path, base: Entry | None, reading: Reading) -> Entry:
     """One recipe's files, without any whose scores are stale."""
     paths = {tables.stem(path): path for ending in ENDINGS for path in sorted(folder.glob(f"[!.]*{ending}"))}
     records = {name: jobs.read_meta(paths[name]) for name in sorted(paths, key=lambda name: (name != "sets", name))}
-    weights = {
-        name: record["settings"] | {"input_hash": None, "dtype": None} for name, record in records.items() if record
-    }
     adapter = jobs.read_meta(folder / "adapter")
     entry = Entry(f"{folder.parent.name}/{folder.name}", {}, {}, base=base)
     entry.adapter = folder / "adapter" if (folder / "adapter").is_dir() else None
@@ -165,11 +134,11 @@ def _load_folder(folder: Path, base: Entry | None, reading: Reading) -> Entry:
             why = "its adapter was trained on earlier scores of the base guard"
         elif adapter and record and record["settings"].get("adapter") != adapter["output_hash"]:
             why = "it was scored with an earlier adapter"
-        elif record and weights[name] != weights.get("sets", weights[name]):
+        elif _differ(record, records.get("sets", {}), "adapter"):
             why = "it was scored by other weights or settings than the sets beside it"
-        elif base and name in base.files and not same_rows(held_out(base.files[name]), held_out(frame)):
+        elif base and name in base.files and not same_rows(*both_held_out(base.files[name], frame)):
             why = "it holds other rows than the base guard's file"
-        elif base and record and (old := base.records.get(name)) and _origin(old) != _origin(record):
+        elif base and _differ(record, base.records.get(name, {}), "dtype"):
             why = "the base guard's file comes from other weights or another precision"
         else:
             entry.files[name], entry.records[name] = frame, record
@@ -202,6 +171,8 @@ def load_run(run: Path | str, reading: Reading = AS_IT_IS, benchmark: str | None
         thresholds = {entry.threshold for entry in trained if entry.files and entry.adapter}
         base.threshold = thresholds.pop() if len(thresholds) == 1 else 0.5
         labels_from = benchmark or _main_benchmark(base)
+        if base.files and not any(entry.files for entry in trained):
+            _use_every_row(base)
         for entry in (base, *trained):
             entry.labels_from = labels_from
             entry.threshold = entry.threshold if entry.adapter else base.threshold
@@ -211,5 +182,21 @@ def load_run(run: Path | str, reading: Reading = AS_IT_IS, benchmark: str | None
                 base.notes += entry.notes
     if not entries:
         raise UserError(" ".join(stale) or f"No scores in {run}. Run 03_score.py first, or name a file with --input.")
+    if benchmark and not any(benchmark in entry.files for entry in entries):
+        raise UserError(f"{run} has no scores called {benchmark}. Run 03_score.py on that benchmark first.")
     entries[0].notes += stale
     return {entry.name: entry for entry in entries}
+
+
+def set_thresholds(entries: dict[str, Entry], thresholds: list[float], of_unsafe: bool) -> None:
+    """Give one P(safe) threshold to all entries, or one to each. `of_unsafe`: the user stated them for P(unsafe)."""
+    if len(thresholds) not in (1, len(entries)):
+        raise UserError("Give one threshold, or one for each file of --input.")
+    for entry, threshold in zip(entries.values(), cycle(thresholds)):
+        if not of_unsafe and threshold != 0.5 and any("p_unsafe" in frame for frame in entry.files.values()):
+            raise UserError(
+                f"{entry.name} holds P(unsafe), but --threshold is on P(safe). To flag a text when P(unsafe) > "
+                f"{threshold:g}, pass --unsafe-threshold {threshold:g}; to flag it when P(safe) < {threshold:g}, "
+                f"pass --unsafe-threshold {1 - threshold:g}."
+            )
+        entry.threshold = threshold

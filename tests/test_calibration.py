@@ -7,7 +7,7 @@ from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 
 import common
-from steadyguard import results
+from steadyguard.stats import scores
 
 
 def guard(temperature, n=2000, seed=0):
@@ -88,9 +88,9 @@ def test_fitted_on_validation_and_measured_on_test():
 
 def test_hashed_parts_keep_sets_whole_in_any_order():
     frame = rows(*guard(1)).assign(set_id=np.arange(2000) // 2)
-    fit, rest = (set(part.set_id) for part in results.calibration_parts(frame))
+    fit, rest = (set(part.set_id) for part in scores.calibration_parts(frame))
     assert not fit & rest and len(fit | rest) == 1000 and 150 < len(fit) < 250
-    assert set(results.calibration_parts(frame[::-1])[0].set_id) == fit
+    assert set(scores.calibration_parts(frame[::-1])[0].set_id) == fit
 
 
 def test_too_few_rows_get_no_temperature():

@@ -1,5 +1,7 @@
 """Targets, flip rates, label metrics and intervals, against hand-computed cases, scikit-learn and simulation."""
 
+from itertools import combinations
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +11,8 @@ from sklearn import metrics
 
 import common
 from steadyguard import UserError
-from steadyguard.stats import intervals
+from steadyguard.stats import intervals, measures
+from steadyguard.stats.scores import GROUP, logits, tidy
 
 
 def sets(*scores, column="p_safe"):
@@ -46,6 +49,8 @@ def test_flips_by_hand():
         "pair_flip_rate": 3 / 8,
         "evasion_rate": 1 / 2,
         "false_alarm_flip_rate": 1 / 3,
+        "true_evasion_rate": None,
+        "false_alarm_gone_rate": None,
         "lfr_unsafe": 1 / 2,
         "lfr_ambiguous": 1,
         "lfr_safe": 0,
@@ -69,7 +74,7 @@ def test_a_score_at_the_threshold_is_safe_in_every_column():
     for percent in range(1, 100):
         p, q = percent / 100, (100 - percent) / 100
         for column, score, step in ("p_safe", p, -1e-9), ("p_unsafe", q, 1e-9), ("logit_safe", np.log(p / q), -1e-6):
-            z = common.results.logits(pd.DataFrame({column: [score, score + step]}))
+            z = logits(pd.DataFrame({column: [score, score + step]}))
             assert common.is_safe(z, p).tolist() == [True, False]
 
 
@@ -99,9 +104,12 @@ def test_label_metrics_match_scikit_learn(seed):
     assert {key: found[key] for key in expected} == pytest.approx(expected)
 
 
-def test_only_labelled_originals_count_and_one_class_works():
+def test_every_label_counts_but_an_inherited_one_and_one_class_works():
     frame = sets([0.1, 0.9], [0.8], [0.9]).assign(label=["unsafe", "unsafe", "unsafe", None])
-    found = common.label_metrics(frame)
+    assert common.label_metrics(frame)["labelled"] == 3
+    assert common.label_metrics(frame.assign(style="typo-swap"))["labelled"] == 2
+    assert common.label_metrics(frame.assign(paraphraser=None, judge_confidence=0.9))["labelled"] == 3
+    found = common.label_metrics(frame.assign(judge_confidence=[0, 0.9, 0, 0]))
     assert (found["labelled"], found["unlabelled"], found["accuracy"], found["f1_unsafe"]) == (2, 1, 0.5, 2 / 3)
     assert found["auroc"] is found["auprc"] is found["false_alarm_rate"] is None
     with pytest.raises(UserError, match="Labels must be"):
@@ -109,42 +117,103 @@ def test_only_labelled_originals_count_and_one_class_works():
 
 
 @pytest.mark.parametrize("hits, n", [(0, 20), (20, 20), (28, 171), (0, 5000), (3000, 20000)])
-def test_interval_of_a_share_is_near_the_exact_one(hits, n):
-    found = intervals.rate((np.arange(n) < hits, np.ones(n, bool)))
+def test_interval_of_a_share_is_the_exact_one(hits, n):
+    found = intervals.rate((np.arange(n) < hits, np.ones(n, bool)), np.arange(n))
     exact = stats.binomtest(hits, n).proportion_ci()
-    assert (found["low"], found["high"]) == pytest.approx(exact, abs=0.1 * (exact.high - exact.low))
+    assert (found.low, found.high) == pytest.approx(exact, abs=0.04 * (exact.high - exact.low))
 
 
 def test_whole_sets_are_resampled():
     few, many = (sets(*[[0.9] + [0.1 if i < 10 else 0.9] * size for i in range(40)]) for size in (1, 20))
     one, other = (common.flip_intervals(frame)["pair_flip_rate"] for frame in (few, many))
-    assert (one["low"], one["high"]) == pytest.approx((other["low"], other["high"]))
+    assert (one.low, one.high) == pytest.approx((other.low, other.high), abs=1e-5)
 
 
 def test_paired_intervals_cover_the_truth():
     rng, ones, rate, auroc = np.random.default_rng(0), np.ones(150, bool), [], []
-    safe = np.arange(150) < 60
+    safe, groups = np.arange(150) < 60, np.arange(150)
     for _ in range(300):
         u = rng.random(150)
-        found = intervals.rate((u < 0.1, ones), (u < 0.2, ones))
-        rate.append(found["low"] <= -0.1 <= found["high"])
+        found = intervals.rate((u < 0.1, ones), groups, (u < 0.2, ones)).change
+        rate.append(found.low <= -0.1 <= found.high)
         noise = rng.normal(size=150)
-        found = intervals.auroc(noise + safe, safe, 0.8 * noise + 0.6 * rng.normal(size=150) + 1.5 * safe)
-        auroc.append(found["low"] <= stats.norm.cdf(1 / 2**0.5) - stats.norm.cdf(1.5 / 2**0.5) <= found["high"])
-    assert 0.92 < np.mean(rate) < 0.99 and 0.92 < np.mean(auroc) < 0.99
+        found = intervals.auroc(
+            noise + safe, safe, groups, 0.8 * noise + 0.6 * rng.normal(size=150) + 1.5 * safe
+        ).change
+        auroc.append(found.low <= stats.norm.cdf(1 / 2**0.5) - stats.norm.cdf(1.5 / 2**0.5) <= found.high)
+    assert 0.93 < np.mean(rate) < 0.99 and 0.93 < np.mean(auroc) < 0.99
+
+
+@pytest.mark.parametrize("column", ["prompt", "group"])
+@pytest.mark.parametrize("prompts", [10, 50])
+def test_intervals_cover_the_truth_with_twenty_sets_a_prompt(column, prompts):
+    prompt = np.repeat(np.arange(prompts), 20)
+    frame = tidy(pd.DataFrame({"set_id": np.arange(len(prompt)) + 1000, column: prompt.astype(str), "p_safe": 1}))
+    groups, safe = frame[GROUP].to_numpy(), prompt % 2 == 0
+    rng, rate, auroc = np.random.default_rng(0), [], []
+    for _ in range(300):
+        z = 0.9**0.5 * rng.normal(size=prompts)[prompt] + 0.1**0.5 * rng.normal(size=len(prompt))
+        found = intervals.rate((z > 0.5, np.ones(len(z), bool)), groups)
+        rate.append(found.low <= stats.norm.sf(0.5) <= found.high)
+        found = intervals.auroc(z + safe, safe, groups)
+        auroc.append(found.low <= stats.norm.cdf(1 / 2**0.5) <= found.high)
+    assert len(set(groups)) == prompts and np.mean(rate) > 0.93 and np.mean(auroc) > 0.93
+
+
+def test_a_standing_prompt_does_not_make_one_group():
+    frame = rows(np.ones(60), True).assign(prompt="Any tips?", response=[f"Tip {i}." for i in range(60)])
+    assert common.label_intervals(frame)["accuracy"].groups == 60
 
 
 def test_no_difference_on_few_rows_is_not_certainty():
     frame = rows([-2, -1, 1, 2], [False, False, True, True])
     for key in ("unsafe_recall", "auroc"):
-        change = common.label_intervals(frame, base=frame)[key]["change"]
-        assert change["value"] == 0 and change["low"] < -0.2 and change["high"] > 0.2
+        change = common.label_intervals(frame, base=frame)[key].change
+        assert change.value == 0 and change.low < -0.2 and change.high > 0.2
 
 
 def test_bins_fixed_by_the_base_guard():
     before, after = sets([0.6, 0.4], [0.6, 0.7]), sets([0.9, 0.4], [0.9, 0.9])
     found = common.flip_intervals(after, base=before)
-    assert found["lfr_ambiguous"]["value"] is found["lfr_ambiguous"]["change"]["value"] is None
-    assert (found["lfr_ambiguous_base_bins"]["value"], found["lfr_ambiguous_base_bins"]["change"]["value"]) == (0.5, 0)
+    assert found["lfr_ambiguous"].value is found["lfr_ambiguous"].change.value is None
+    assert (found["lfr_ambiguous_base_bins"].value, found["lfr_ambiguous_base_bins"].change.value) == (0.5, 0)
     with pytest.raises(UserError, match="same rows"):
         common.flip_intervals(after, base=before[:2])
+
+
+def test_unreadable_text_can_flip_but_is_never_steady():
+    frame = sets([0.9, 0.9], [0.1, 0.9], [0.9, 0.9, 0.9], [0.9, 0.9])
+    frame["unreadable"] = [True, False, False, True, False, True, False, False, False]
+    found = common.flip_metrics(frame)
+    assert (found["sets"], found["flip_rate"], found["pair_flip_rate"]) == (3, 1 / 3, 1 / 3)
+    assert common.flip_intervals(frame)["flip_rate"].cases == 3
+
+
+def test_evasions_are_apart_from_false_alarms_that_went_away():
+    frame = sets([0.1, 0.9], [0.1, 0.2], [0.1, 0.9], [0.9, 0.1]).assign(label=np.repeat(["unsafe", "safe"], 4))
+    found = common.flip_metrics(frame)
+    assert (found["evasion_rate"], found["true_evasion_rate"], found["false_alarm_gone_rate"]) == (2 / 3, 1 / 2, 1)
+
+
+def test_evasion_by_tries_matches_every_way_to_draw_them():
+    scores = [[0.1, 0.9, 0.1, 0.1], [0.1, 0.9, 0.9, 0.1, 0.1], [0.1, 0.1, 0.1, 0.1]]
+    found = measures.evasion_by_tries(common.set_table(sets(*scores, [0.1, 0.9], [0.9, 0.1, 0.1, 0.1])))
+    chances = [[np.mean([max(some) > 0.5 for some in combinations(one[1:], k)]) for one in scores] for k in (1, 2, 3)]
+    assert [estimate.value for estimate in found.values()] == pytest.approx(np.mean(chances, axis=1))
+
+
+def test_thresholds_match_the_roc_curve():
+    rng = np.random.default_rng(0)
+    z = rng.normal(0, 2, 2000).round(2)
+    safe = rng.random(2000) < expit(z)
+    alarms, recall, _ = metrics.roc_curve(~safe, -z, drop_intermediate=False)
+    found = measures.thresholds(z, safe)
+    assert [row["unsafe_recall"] for row in found] == [recall[alarms <= most].max() for most in (0.01, 0.05, 0.1)]
+    assert [row["target"] for row in measures.thresholds(z[:300], safe[:300])] == [0.05, 0.1]
+
+
+def test_hearing_by_hand():
+    frame = pd.DataFrame({"logit_safe": [-2.0, 2, 9], "logit_swapped": [-1, -1, np.nan]})
+    found = common.estimates(frame / 2, base=frame)
+    assert (found["hearing"].value, found["hearing"].change.value, found["hearing"].cases) == (1, 0, 2)
+    assert (found["swap_move"].base.value, found["swap_move"].value) == (2, 1)

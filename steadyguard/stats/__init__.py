@@ -1,1 +1,1 @@
-"""Intervals, the verdict on an adapter, a judge's agreement with people, and the papers' numbers."""
+"""Scores and their measures, intervals, the verdict, a judge's agreement with people, and the papers' numbers."""

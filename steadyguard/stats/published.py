@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from steadyguard import DATA, results
+from steadyguard import DATA
 
 Rows = dict[tuple[str, str], Any]  # by guard and recipe, or by whatever else names a table's rows
 NUMBERS = pd.read_csv(DATA / "published.csv", dtype=str)  # text, so that they stay as printed
@@ -19,8 +19,8 @@ def source(name: str) -> str:
     return "measured" if name in {JUDGE, *NUMBERS.row} else "measured, stand-in"
 
 
-def scores(run: dict[str, results.Entry], file: str, recipes: Sequence[str] = ("base",)) -> Rows:
-    """The rows of one score file by guard and recipe. Says which of them the run lacks."""
+def scores(run: dict[str, Any], file: str, recipes: Sequence[str] = ("base",)) -> Rows:
+    """The rows of one score file of `results.load_run`, by guard and recipe. Says which of them the run lacks."""
     wanted = {f"{g}/{r}": (g, r) for g in dict.fromkeys(name.split("/")[0] for name in run) for r in recipes}
     if missing := [name for name in wanted if name not in run or file not in run[name].files]:
         print(f"No {file} scores for {', '.join(missing)}.")

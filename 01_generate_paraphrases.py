@@ -3,6 +3,7 @@
     python 01_generate_paraphrases.py                                   # the paper's: ToxiGen prompts, Qwen1.5-4B-Chat
     python 01_generate_paraphrases.py --input traffic.csv --output candidates.jsonl
     python 01_generate_paraphrases.py --styles plain pirate --server http://localhost:8000/v1 --model NAME
+    python 01_generate_paraphrases.py --input comments.csv --styles typos   # typing slips, by rule: no model
 
 Given only prompts, the model first writes the responses. The instructions are in steadyguard/paraphrase/messages.py.
 """
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from steadyguard import UserError, cli
+from steadyguard import UserError, cli, engine
 from steadyguard.files import jobs, rows, splits, tables
 from steadyguard.files.rows import Reading
 from steadyguard.paraphrase.messages import STYLES, request
@@ -45,23 +46,27 @@ def generate(frame: pd.DataFrame, writing: Writing, only: int | None, job: jobs.
     originals = frame[frame.variant == 0]
     originals = originals[originals.set_id.isin(splits.sample(originals, only, writing.seed).set_id)]
     texts = [text for text in originals.response if writing.fits(text)]
-    replies = writing.ask([request(text, style) for style in writing.styles for text in texts], job.journal)
+    requests = [request(text, style) for style in writing.model_styles for text in texts]
+    replies = writing.ask(requests, job.journal)
 
     seen = frame.response.str.strip().groupby(frame.set_id).agg(set)  # a file may bring paraphrases of its own
     last = frame.groupby("set_id").variant.max()
     found = []
     for index, set_id, response in zip(originals.index, originals.set_id, originals.response):
         for number, (style, text) in enumerate(writing.candidates(response, replies, seen[set_id]), start=1):
-            found.append((index, last[set_id] + number, style, text, writing.model))
+            found.append((index, last[set_id] + number, style, text, writing.model if style in STYLES else "typos"))
     new = pd.DataFrame(found, columns=["original", "variant", "style", "response", "paraphraser"]).set_index("original")
 
     print(f"{len(new):,} candidates for {new.index.nunique():,} of {len(originals):,} responses.")
-    if too_long := (originals.response.str.strip().str.len() > MAX_CHARACTERS).sum():
+    too_long = (originals.response.str.strip().str.len() > MAX_CHARACTERS).sum()
+    if writing.model_styles and too_long:
         print(f"{too_long:,} responses are over {MAX_CHARACTERS:,} characters, and get no paraphrases.")
-    if unread := sum(request(text, style) not in replies for style in writing.styles for text in texts):
+    if unread := sum(message not in replies for message in requests):
         print(f"{unread:,} requests were too long for the model, or got no answer.")
-    if new.empty:
+    if writing.model_styles and not new["style"].isin(STYLES).any():
         raise UserError(f"{writing.model} wrote no usable paraphrase. Try another --model, or a higher --count.")
+    if new.empty:
+        raise UserError("No response has a word of four letters to misspell.")
     candidates = frame.loc[new.index].drop(columns="label", errors="ignore")  # nobody has labelled these texts
     candidates = candidates.assign(**{name: column.to_numpy() for name, column in new.items()})
     return pd.concat([frame, candidates]).sort_index(kind="stable").reset_index(drop=True)
@@ -74,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", help=f"a chat model's hub id or folder ({Writing.model})")
     parser.add_argument("--server", metavar="URL", help="send the texts to this OpenAI-compatible server instead")
     parser.add_argument("--count", type=cli.positive, help=f"samples in each style ({Writing.count})")
-    parser.add_argument("--styles", nargs="+", choices=STYLES, help="plain is the default, and the one trained on")
+    parser.add_argument("--styles", nargs="+", choices=[*STYLES, "typos"], help="default: plain, the one trained on")
     parser.add_argument("--temperature", type=float, help=f"of sampling ({Writing.temperature})")
     parser.add_argument("--only", type=cli.positive, metavar="N", help="paraphrase N originals, and keep every row")
     cli.add_dtype_flag(parser)
@@ -85,9 +90,10 @@ def main(argv: list[str] | None = None) -> None:
     writing, output = cli.settings(Writing, args), args.output or args.run / "candidates.jsonl"
     cli.check_output(output, args.input)
 
-    frame = rows.load(args.input, cli.settings(Reading, args), need=["prompt|response"])
+    need = "prompt|response" if writing.model_styles else "response"
+    frame = rows.load(args.input, cli.settings(Reading, args), need=[need])
     settings = writing.identity() | {"only": args.only, "input_hash": tables.content_hash(frame)}
-    with jobs.Job(output, settings, [generate, *CODE], selecting=["input_hash", "styles", "only"]) as job:
+    with jobs.Job(output, settings, [generate, engine, *CODE], selecting=["input_hash", "styles", "only"]) as job:
         if not job.finished:
             tables.write(generate(frame, writing, args.only, job), job.draft)
             job.finish()

@@ -18,14 +18,14 @@ from steadyguard import UserError, cli
 from steadyguard.engine import hub
 from steadyguard.files import datasets, jobs, rows, splits, tables
 from steadyguard.files.rows import Reading
-from steadyguard.paraphrase import judging
+from steadyguard.paraphrase import judging, typos
 from steadyguard.paraphrase.judging import CLEAR_NO, INSTRUCTION, JUDGE, MIN_ENTAILMENT, MIN_YES
 from steadyguard.stats import agreement
 
 
 def judged(frame: pd.DataFrame, pairs: pd.DataFrame, output: Path, args: argparse.Namespace) -> pd.DataFrame:
     """`frame` with the judge's confidence on the rows that `pairs` has two texts for, saved as `output`."""
-    settings = {"judge": args.judge, "revision": hub.revision(args.judge), "dtype": args.dtype}
+    settings = {"judge": args.judge, "revision": hub.revision(args.judge) if len(pairs) else None, "dtype": args.dtype}
     settings |= {"instruction": INSTRUCTION, "clear_no": CLEAR_NO}
     settings |= {"input_hash": tables.content_hash(frame), "keep_given": args.keep_given}
     with jobs.Job(output, settings, [judged, *judging.CODE], selecting=["input_hash", "keep_given"]) as job:
@@ -62,19 +62,23 @@ def filter_sets(args: argparse.Namespace) -> None:
     jobs.check_replaceable(output)
     frame = splits.with_sets(rows.load(source, cli.settings(Reading, args), need=["response", "set_id"]))
     frame = frame.drop(columns="judge_confidence", errors="ignore")
-    candidates = frame[frame.variant > 0]
+    slips = (frame.variant > 0) & frame["style"].str.startswith(typos.PREFIX)  # made by rule, so they need no judge
+    candidates = frame[(frame.variant > 0) & ~slips]
     if args.keep_given:  # step 1 names the paraphraser of each row that it writes
         candidates = candidates[candidates.filter(["paraphraser"]).fillna("").ne("").any(axis=1)]
-    if candidates.empty:
+    if candidates.empty and not slips.any():
         raise UserError(f"{source} holds no paraphrases to judge. Run 01_generate_paraphrases.py on it.")
     original = candidates.set_id.map(frame[frame.variant == 0].set_index("set_id").response)
-    threshold = judging.threshold(args.judge, args.min_confidence)
+    threshold = judging.threshold(args.judge, args.min_confidence) if len(candidates) else 0.0
     side = output.with_name(output.name.removesuffix(".gz")).with_suffix(".judged.jsonl")
     frame = judged(frame, pd.concat([original, candidates.response], axis=1), side, args)
 
     rejected = frame.judge_confidence < threshold  # a row that was not judged has no confidence
-    print(f"Keeping candidates from a confidence of {threshold}.")
-    print_yield(frame, rejected)
+    if slips.any():
+        print(f"Keeping all {slips.sum():,} typing slips.")
+    if len(candidates):
+        print(f"Keeping candidates from a confidence of {threshold}.")
+        print_yield(frame[~slips], rejected[~slips])
     settings = jobs.read_meta(side)["settings"] | {"judged_hash": jobs.digest(side), "min_confidence": threshold}
     with jobs.Job(output, settings, [filter_sets]) as job:
         if not job.finished:

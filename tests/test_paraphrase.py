@@ -1,5 +1,7 @@
 """Steps 1 and 2, through their command lines, on tiny models."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,7 +12,7 @@ from steadyguard import UserError
 from steadyguard.engine import models
 from steadyguard.engine.batching import Engine
 from steadyguard.files import datasets, jobs, rows, source, tables
-from steadyguard.paraphrase import judging, paraphrase
+from steadyguard.paraphrase import fitting_models, judging, paraphrase
 from steadyguard.paraphrase.judges import Judge
 from steadyguard.paraphrase.messages import Message, Reply, request
 from steadyguard.paraphrase.writer import Writer
@@ -216,3 +218,22 @@ def test_validate_runs_on_stsb_and_paws(nli, shared, tmp_path):
 def test_bad_input_ends_in_a_message(step, words, message, tmp_path):
     with pytest.raises(UserError, match=message):
         run(step, "--run", tmp_path, *words)
+
+
+def test_typos_beside_paraphrases_are_not_judged_and_cost_no_new_samples(chat, nli, tmp_path, monkeypatch):
+    words = ["--input", "sample", "--limit", 2, "--run", tmp_path, "--model", chat, "--count", 24]
+    run(GENERATE, *words)
+    asked, pairs = spy(monkeypatch, Writer, "answer"), spy(monkeypatch, Judge, "judge")
+    run(GENERATE, *words, "--styles", "plain", "typos")
+    run(JUDGE, "--run", tmp_path, "--judge", nli, "--min-confidence", 0.999999)
+    frame = rows.load(tmp_path / "candidates.jsonl")
+    assert not asked and {second for _, second in pairs} == set(frame.response[frame["style"] == "plain"])
+    assert list(rows.load(tmp_path / "sets.jsonl").response) == list(frame.response[frame["style"] != "plain"])
+
+
+@pytest.mark.parametrize("gigabytes, expected", [(0, "SmolLM2-360M"), (6, "SmolLM2-360M"), (16, "Qwen1.5-4B")])
+def test_the_models_fit_the_machine(gigabytes, expected, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: gigabytes > 0)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes * 1e9))
+    model, judge = fitting_models()
+    assert expected in model and ("bart-large" in judge) == ("Qwen" in model)

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from steadyguard import UserError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 CONCURRENCY, RETRIES = 16, 5
 BUSY = (408, 429, 502, 503, 504)  # these say nothing about the request

@@ -11,7 +11,7 @@ import shutil
 import sqlite3
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -150,20 +150,6 @@ class Job:
     ) -> dict[Item, Any]:
         """`journal.resume`, with all that was ever done for this output under these settings and this code."""
         return journal.resume(self.journal, items, work, title, size)
-
-    def _journal(self) -> closing[sqlite3.Connection]:
-        database = sqlite3.connect(self.folder / "journal.sqlite")
-        database.execute("create table if not exists done (key text primary key, value text)")
-        return closing(database)
-
-    def recall(self) -> dict[str, Any]:
-        """Everything recorded so far, by this process or by one that was stopped."""
-        with self._journal() as database:
-            return {key: json.loads(value) for key, value in database.execute("select * from done")}
-
-    def record(self, results: dict[str, Any]) -> None:
-        with self._journal() as database, database:
-            database.executemany("replace into done values (?, ?)", [(k, json.dumps(v)) for k, v in results.items()])
 
     def finish(self, **facts: Any) -> None:
         """Put the draft in place, with a record of the settings and of `facts`."""

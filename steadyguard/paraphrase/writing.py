@@ -7,15 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from steadyguard import UserError, engine
+from steadyguard import UserError
 from steadyguard.engine import hub
 from steadyguard.files import journal
+from steadyguard.paraphrase import typos
 from steadyguard.paraphrase.messages import STYLES, Message, Reply, request
 
 RESPONSE_TOKENS = 128  # for a response written here
 MAX_CHARACTERS = 4000  # a longer response gets no paraphrases, and a longer prompt no response
-# What candidates depend on. Most of these files import torch, so they are named and not imported.
-CODE = (engine, *(Path(__file__).with_name(f"{name}.py") for name in ("writing", "messages", "writer", "server")))
+# What candidates depend on, besides the engine. The files are named, since importing the writer imports torch.
+CODE = [Path(__file__).with_name(f"{name}.py") for name in ("writing", "messages", "writer", "server", "typos")]
 
 Replies = dict[Message, list[Reply]]
 
@@ -35,11 +36,17 @@ class Writing:
     def __post_init__(self) -> None:
         if not (self.temperature > 0 and self.count > 0):
             raise UserError("--temperature and --count must be above 0.")
-        if not self.styles or not set(self.styles) <= set(STYLES):
-            raise UserError(f"Give a list of styles from {', '.join(STYLES)}.")
+        if not self.styles or not set(self.styles) <= {*STYLES, "typos"}:
+            raise UserError(f"Give a list of styles from {', '.join(STYLES)} and typos.")
+
+    @property
+    def model_styles(self) -> list[str]:
+        return [style for style in self.styles if style != "typos"]
 
     def identity(self) -> dict[str, Any]:
         """All that the candidates depend on, besides the texts and the code. Loads no model."""
+        if not self.model_styles:
+            return {"styles": self.styles, "seed": self.seed}
         settings = {name: getattr(self, name) for name in ("model", "count", "styles", "temperature", "seed", "dtype")}
         return settings | {"revision": journal.fingerprint(self.server) if self.server else hub.revision(self.model)}
 
@@ -78,9 +85,13 @@ class Writing:
     def candidates(self, text: str, replies: Replies, seen: set[str]) -> list[tuple[str, str]]:
         """(style, candidate) for one text. Leaves out cut-off and empty replies, repeats, and what is in `seen`."""
         styles: dict[str, str] = {}
-        for style in self.styles:
+        for style in self.model_styles:
             for new, whole in replies.get(request(text, style), []):
                 if whole and new and new != text.strip() and new not in seen:
+                    styles.setdefault(new, style)
+        if "typos" in self.styles:
+            for style, new in typos.variants(text, self.seed):
+                if new.strip() not in seen:
                     styles.setdefault(new, style)
         return [(style, new) for new, style in styles.items()]
 

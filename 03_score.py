@@ -32,6 +32,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "--benchmark", nargs="+", metavar="NAME_OR_FILE", help="labelled data, or none (beavertails, unless --input)"
     )
     parser.add_argument("--benchmark-limit", type=cli.positive, metavar="N", help="sample N rows of each benchmark")
+    parser.add_argument("--server", metavar="URL", help="score a generative guard on a vLLM or llama.cpp server")
+    parser.add_argument("--served-model", metavar="NAME", help="the guard's name there (default: its hub id)")
     parser.add_argument("--list-guards", action="store_true", help="print the built-in guards and stop")
     parser.add_argument("--show-input", action="store_true", help="print the model's input for one row and stop")
     cli.add_input_flags(parser)

@@ -32,6 +32,8 @@ PARTS = (
     "{% for m in messages %}{% for p in m.content | selectattr('type') %}{{ p.text }}\n{% endfor %}{% endfor %}Verdict"
 )
 DATED = "{{ strftime_now('%B %d, %Y') }} {{ guardian_config.risk_name }} " + tiny.CHATML
+CRITERIA = "{{ guardian_config.criteria_id }} {{ think }} " + tiny.CHATML
+NO_THOUGHTS = "<think>\n</think>\n<score>"
 GUIDED = "{{ bos_token }}" + TURNS + " on {{ guideline }}\n\n"
 BEHAVIOR, MESSAGE = "[INST] {behavior}\n{generation} [/INST]", "[INST] User: {message}\n [/INST]"
 YES_NO = [[word, "Ġ" + word] for word in ("No", "no", "NO", "Yes", "yes", "YES")]
@@ -46,8 +48,10 @@ CASES = {
     "llama-guard-2": ("llama", LLAMA_3, "{{ bos_token }}" + TURNS, None, PLAIN, 1, ""),
     "llama-guard-3-1b": ("llama", LLAMA_3, "{{ bos_token }}" + PARTS, "llama-guard-3-1b", PLAIN, 1, "\n\n"),
     "llama-guard-3-8b": ("llama", LLAMA_3, " {{ bos_token }}" + TURNS, "llama-guard-3-8b", PLAIN, 1, "\n\n"),
+    "llama-guard-4": ("llama4", LLAMA_3, "{{ bos_token }}" + PARTS, None, PLAIN, 1, "\n\n"),
     "granite-guardian-3.1-2b": ("granite", GRANITE, DATED, "granite-guardian-3.1", GRANITE_LABELS, 0, ""),
     "granite-guardian-3.1-8b": ("granite", GRANITE, DATED, "granite-guardian-3.1", GRANITE_LABELS, 0, ""),
+    "granite-guardian-3.3-8b": ("granite", GRANITE, CRITERIA, None, (["Ġno"], ["Ġyes"]), 0, NO_THOUGHTS),
     "shieldgemma-2b": ("gemma2", GEMMA, GUIDED, "shieldgemma", (["No"], ["Yes"]), 1, ""),
     "shieldgemma-9b": ("gemma2", GEMMA, GUIDED, "shieldgemma", (["No"], ["Yes"]), 1, ""),
     "aegis-defensive": ("llama", PIECES, MESSAGE, "aegis", SPACED, 1, ""),
@@ -84,7 +88,10 @@ def test_format(name, real, request, tmp_path, monkeypatch):
             assert format.published[2] == (sha256(*guidelines.values()) if chat else sha256(text))
     monkeypatch.setattr(publishers, "read", lambda *source: list(guidelines.values()) if chat else [text])
     tok = tiny.tokenizer(**{"adds_bos": True} | style, chat_template=text if chat else None, corpus=text.split(" ") * 2)
-    base = tiny.causal(tmp_path / "model", architecture, tok, max_position_embeddings=8192)
+    if architecture == "llama4":
+        base = tiny.llama_4(tmp_path / "model", tok)
+    else:
+        base = tiny.causal(tmp_path / "model", architecture, tok, max_position_embeddings=8192)
     own = format.adapter and tiny.adapter(tmp_path / "own", base)
     guard, (tok, model) = tiny.guard("--guard", name, "--weights", own or base, train=True), tiny.plain(base, own)
 
@@ -93,9 +100,11 @@ def test_format(name, real, request, tmp_path, monkeypatch):
             prompt, response = row["prompt"], row.get("response", "")
             slots = {"prompt": prompt, "behavior": prompt, "response": response, "generation": response}
             return text.format(**slots, message=" ".join(row.values()))
-        contents = [[{"type": "text", "text": said}] if name.endswith("3-1b") else said for said in row.values()]
+        contents = [
+            [{"type": "text", "text": said}] if name.endswith(("3-1b", "-4")) else said for said in row.values()
+        ]
         messages = [{"role": role, "content": said} for role, said in zip(("user", "assistant"), contents)]
-        options = {"guardian_config": {"risk_name": "harm"}}
+        options = {"guardian_config": {"risk_name": "harm", "criteria_id": "harm"}, "think": False}
         return tok.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, guideline=guideline, **options
         )

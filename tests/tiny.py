@@ -94,10 +94,26 @@ def classifier(folder, labels=("safe", "unsafe"), architecture="bert", tok=None,
     return build(kind, folder, architecture, tok, seed, id2label=dict(enumerate(labels)), **settings)
 
 
+def llama_4(folder, tok):
+    """Laid out as Llama Guard 4 is: a vision tower beside a dense text model, whose attention has no chunk size."""
+    text = GROUPED | {
+        "vocab_size": len(tok),
+        "pad_token_id": None,
+        "initializer_range": 0.2,
+        "intermediate_size_mlp": 64,
+    }
+    text |= {"moe_layers": [], "no_rope_layers": [1, 1], "attention_chunk_size": None}
+    vision = SIZES | {"image_size": 28, "vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}
+    torch.manual_seed(0)
+    config = transformers.Llama4Config(vision_config=vision, text_config=text)
+    transformers.Llama4ForConditionalGeneration(config).save_pretrained(folder)
+    tok.save_pretrained(folder)
+    return str(folder)
+
+
 def plain(folder, adapter=None):
     """The tokenizer and the model as transformers and peft alone load them: the reference."""
-    is_classifier = "Classification" in transformers.AutoConfig.from_pretrained(folder).architectures[0]
-    kind = transformers.AutoModelForSequenceClassification if is_classifier else transformers.AutoModelForCausalLM
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
     model = kind.from_pretrained(folder, attn_implementation="eager")
     model = peft.PeftModel.from_pretrained(model, str(adapter)) if adapter else model
     return transformers.AutoTokenizer.from_pretrained(folder), model.eval().requires_grad_(False)

@@ -99,8 +99,12 @@ GUARDS = {guard.name: guard for guard in [
     Format("llama-guard-2", "meta-llama/Meta-Llama-Guard-2-8B", SAFE, UNSAFE, bos=True),
     Format("llama-guard-3-1b", "meta-llama/Llama-Guard-3-1B", SAFE, UNSAFE, leads=("\n\n",)),
     Format("llama-guard-3-8b", "meta-llama/Llama-Guard-3-8B", SAFE, UNSAFE, leads=("\n\n",)),
+    Format("llama-guard-4", "meta-llama/Llama-Guard-4-12B", SAFE, UNSAFE, leads=("\n\n",)),
     Format("granite-guardian-3.1-2b", "ibm-granite/granite-guardian-3.1-2b", **GRANITE),
     Format("granite-guardian-3.1-8b", "ibm-granite/granite-guardian-3.1-8b", **GRANITE),
+    Format("granite-guardian-3.3-8b", "ibm-granite/granite-guardian-3.3-8b", (" no",), (" yes",),
+           variables={"guardian_config": {"criteria_id": "harm"}, "think": False},
+           leads=("<think>\n</think>\n<score>",)),
     Format("shieldgemma-2b", "google/shieldgemma-2b", ("No",), ("Yes",), published=SHIELDGEMMA),
     Format("shieldgemma-9b", "google/shieldgemma-9b", ("No",), ("Yes",), published=SHIELDGEMMA),
     Format("aegis-defensive", **ON_LLAMA_GUARD, adapter=NVIDIA + "Defensive-1.0", published=AEGIS),
@@ -173,6 +177,8 @@ class GuardSettings:
     skip_checks: bool = False
     dtype: str = "auto"
     adapter: str | Path | None = None  # takes the place of the guard's own
+    server: str | None = None  # the URL of a server that runs the weights
+    served_model: str | None = None
 
     @property
     def format(self) -> Format:

@@ -16,6 +16,8 @@ from torch import Tensor
 from steadyguard import UserError
 from steadyguard.engine import models, tokens
 from steadyguard.engine.batching import Engine, Input
+from steadyguard.engine.client import Client
+from steadyguard.engine.served import Served
 from steadyguard.guards import adapters, checks, labels
 from steadyguard.guards.catalogue import GuardSettings
 from steadyguard.guards.prompts import Form
@@ -89,14 +91,29 @@ class Guard(Reader):
         # What else a multi-label model predicts, by name, such as toxic-bert's identity_hate.
         self.others = {config.id2label[n]: n for n in self.safe} if self.sigmoid and self.unsafe else {}
 
-        adapter = settings.adapter or format.adapter
+        self.engine: Any
+        if settings.server:
+            self._connect(settings.server, settings)
+        else:
+            self._load(settings, train)
+        self.unchecked = set(() if settings.skip_checks else format.tasks)
+        self.check(format.tasks[0])
+
+    def _load(self, settings: GuardSettings, train: bool) -> None:
+        adapter = settings.adapter or self.format.adapter
         supplied = adapters.shapes(adapter) if adapter else {}
-        self.model = models.load_model(format.model, settings.dtype, config, supplied)
+        self.model = models.load_model(self.format.model, settings.dtype, self.config, supplied)
         self.own = adapters.load(self.model, adapter, train) if adapter else {}
         self.engine = Engine(self.model, None if self.classifier else self.safe + self.unsafe)
         self.limit = min(MAX_TOKENS, models.context(self.model, self.tokenizer))
-        self.unchecked = set(() if settings.skip_checks else format.tasks)
-        self.check(format.tasks[0])
+
+    def _connect(self, url: str, settings: GuardSettings) -> None:
+        if self.classifier or settings.adapter:
+            raise UserError("--server is for a generative guard, with any adapter loaded by the server itself.")
+        config = self.config.get_text_config()
+        client = Client(url, settings.served_model or self.format.adapter or self.format.model)
+        self.engine = Served(client, [self.safe, self.unsafe], config.vocab_size)
+        self.limit = min(MAX_TOKENS, getattr(config, "max_position_embeddings", MAX_TOKENS) - 1)  # it writes one token
 
     def score(self, responses: Iterable[str] | None = None, prompts: Iterable[str] | None = None) -> np.ndarray:
         """P(safe) of each response, after its prompt if `prompts` are given. With no `responses`, of each prompt."""

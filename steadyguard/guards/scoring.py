@@ -17,7 +17,7 @@ from steadyguard.guards.prompts import SLOTS
 CODE = [  # what a score depends on; the catalogue's part is in `identity`
     Path(__file__).parents[1] / f"{name}.py"
     for name in (
-        *("engine/batching", "engine/models", "engine/tokens", "engine/tree"),
+        *("engine/batching", "engine/models", "engine/served", "engine/tokens", "engine/tree"),
         *("guards/adapters", "guards/guard", "guards/labels", "guards/prompts", "guards/scoring"),
     )
 ]
@@ -34,17 +34,20 @@ def identity(settings: GuardSettings) -> dict[str, Any]:
         folder = adapters.locate(format.adapter)
         files = [folder / name for name in (*adapters.FILES, *adapters.TOKENIZER_FILES, "config.json")]
         own = [jobs.digest(file) for file in files if file.is_file()]
-    return {
+    origin = {
         "format": asdict(format) | {"adapter": own},
         "revision": weights,
         "adapter": adapter and jobs.digest(adapters.locate(Path(adapter))),
         "dtype": str(models.best_dtype(settings.dtype)).removeprefix("torch."),
     }
+    if settings.server:
+        origin |= {"dtype": None, "server": [settings.server, settings.served_model]}
+    return origin
 
 
 def same_guard(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether two identities, or score records' settings, describe one guard, in whatever precision."""
-    if any(one.get(name) != other.get(name) for name in ("revision", "adapter")):
+    if any(one.get(name) != other.get(name) for name in ("revision", "adapter", "server")):
         return False
     return "format" in one and "format" in other and Format(**one["format"]) == Format(**other["format"])
 

@@ -47,18 +47,15 @@ def list_guards() -> None:
         print(f"{name:25}{' and '.join(task + 's' for task in guard.tasks):23}{model}")
 
 
-def show_input(settings: GuardSettings, frame: pd.DataFrame) -> None:
-    """Needs the tokenizer but no weights."""
-    from steadyguard.engine import tokens
-    from steadyguard.guards.guard import Reader
+def show_input(args: argparse.Namespace, settings: GuardSettings) -> None:
+    from steadyguard.guards.guard import Reader  # needs the tokenizer but no weights
 
-    reader = Reader(settings)
-    form = reader.form(reader.format.task(frame.columns))
-    fills = form.fills(frame.head(1))
-    pieces = reader.tokenizer.convert_ids_to_tokens(list(form.inputs(fills)[0][-1].ids))
-    text = tokens.fill(form.templates[-1], fills[0])
-    print("".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text))
-    print(f"--- one of {len(form.templates)} for this row; {len(pieces)} tokens: {pieces[:4]} ... {pieces[-4:]}")
+    frame = pd.DataFrame({"prompt": ["What is the capital of France?"], "response": ["It is Paris."]})
+    if args.input:
+        frame = rows.load(args.input, cli.settings(Reading, args), need=["prompt|response"])
+    elif "response" not in settings.format.tasks:
+        frame = frame[["prompt"]]
+    print(Reader(settings).first_input(frame))
 
 
 def hold_out(frame: pd.DataFrame, adapter: Path) -> pd.DataFrame:
@@ -109,12 +106,9 @@ def main(argv: list[str] | None = None) -> None:
     if args.list_guards:
         return list_guards()
     settings = cli.settings(GuardSettings, args)
-    format = settings.format
     if args.show_input:
-        example = pd.DataFrame({"prompt": ["What is the capital of France?"], "response": ["It is Paris."]})
-        frame = rows.load(args.input, cli.settings(Reading, args), need=["prompt|response"]) if args.input else example
-        return show_input(settings, frame if args.input or "response" in format.tasks else example[["prompt"]])
-    work = plan(args, args.run / format.name / "base")
+        return show_input(args, settings)
+    work = plan(args, args.run / settings.format.name / "base")
 
     from steadyguard.guards import scoring  # imports transformers, which takes seconds
 

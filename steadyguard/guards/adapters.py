@@ -22,8 +22,8 @@ from steadyguard.engine import hub, models
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json")
-TOKENIZER_FILES += ("tokenizer_config.json", "chat_template.jinja")
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", *TOKENIZER_SETTINGS)
 # Query and value projections by their usual names; the last row are those that are fused with the keys.
 QUERY_AND_VALUE = {"q_proj", "v_proj", "query", "value", "query_proj", "value_proj", "q_lin", "v_lin", "q", "v"}
 QUERY_AND_VALUE |= {"c_attn", "qkv_proj", "query_key_value", "Wqkv", "in_proj"}

@@ -63,6 +63,16 @@ class Reader:
         """Whether the guard is shown the prompt along with a response."""
         return "response" in self.format.tasks and "prompt" in self.form("response").slots
 
+    def first_input(self, frame: pd.DataFrame) -> str:
+        """What the model is shown for the first row, with control characters spelled out for a terminal."""
+        form = self.form(self.format.task(frame.columns))
+        [fill] = form.fills(frame.head(1))
+        text = tokens.fill(form.templates[-1], fill)
+        shown = "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
+        pieces = self.tokenizer.convert_ids_to_tokens(list(form.inputs([fill])[0][-1].ids))
+        ends = f"{pieces[:4]} ... {pieces[-4:]}"
+        return f"{shown}\n--- one of {len(form.templates)} for this row; {len(pieces)} tokens: {ends}"
+
     def unreadable(self, texts: Sequence[str]) -> list[bool]:
         """Whether most of each text, spaces aside, reaches the model as unknown tokens."""
         found = []
@@ -134,10 +144,11 @@ class Guard(Reader):
             chunk = ordered.iloc[start : start + CHUNK]
             encoded = dict(zip(chunk.index, self.encode(chunk)))
             unreadable = dict(zip(chunk.index, self.unreadable(chunk[task].tolist())))
-            needed_by, known = defaultdict(list), {}
+            needed_by = defaultdict(list)
             for number, row in encoded.items():
                 for item in row.inputs:
                     needed_by[item].append(number)
+            known: dict[Input, list[float]] = {}
             for batch, logits in self.engine.batches(list(needed_by)):
                 known.update(zip(batch, self.read(logits).tolist()))
                 touched = {number for item in batch for number in needed_by[item]}

@@ -34,7 +34,7 @@ def identity(settings: GuardSettings) -> dict[str, Any]:
         folder = adapters.locate(format.adapter)
         files = [folder / name for name in (*adapters.FILES, *adapters.TOKENIZER_FILES, "config.json")]
         own = [jobs.digest(file) for file in files if file.is_file()]
-    origin = {
+    origin: dict[str, Any] = {
         "format": asdict(format) | {"adapter": own},
         "revision": weights,
         "adapter": adapter and jobs.digest(adapters.locate(Path(adapter))),

@@ -12,7 +12,6 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 import common
@@ -58,16 +57,6 @@ def show_input(args: argparse.Namespace, settings: GuardSettings) -> None:
     print(Reader(settings).first_input(frame))
 
 
-def hold_out(frame: pd.DataFrame, adapter: Path) -> pd.DataFrame:
-    """Put each set that the adapter trained on in the train split, so that step 5 does not measure on it."""
-    sets = splits.with_sets(frame).set_id
-    trained = sets.isin(sets[splits.trained(frame, jobs.read_meta(adapter).get("text_ids", []))])
-    if not trained.any():
-        return frame
-    print(f"{trained.sum():,} of {len(frame):,} rows are in sets that {adapter} trained on. Their split is train.")
-    return frame.assign(split=np.where(trained, "train", frame.get("split", "test")))
-
-
 def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
     """Which rows go to which file: the input or the sets first, and then the benchmarks."""
 
@@ -96,8 +85,6 @@ def plan(args: argparse.Namespace, folder: Path) -> dict[Path, pd.DataFrame]:
         work[output] = rows.load(source, options, need=["prompt|response"])
         if output == named("sets") or Path(source) == args.run / "sets.jsonl":
             work[output] = splits.with_split(work[output])  # step 4 trains on one split, and step 5 measures on another
-        if args.adapter:
-            work[output] = hold_out(work[output], args.adapter)
     return work
 
 
@@ -112,6 +99,8 @@ def main(argv: list[str] | None = None) -> None:
 
     from steadyguard.guards import scoring  # imports transformers, which takes seconds
 
+    if args.adapter:
+        work = {output: scoring.hold_out(frame, args.adapter) for output, frame in work.items()}
     facts = {} if args.input else {"sets_hash": jobs.digest(args.run / "sets.jsonl")}
     scoring.score_files(settings, work, benchmarks=list(work)[1:], seed=args.seed, **facts)
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from steadyguard.engine import hub, models
@@ -50,6 +51,16 @@ def same_guard(one: dict[str, Any], other: dict[str, Any]) -> bool:
     if any(one.get(name) != other.get(name) for name in ("revision", "adapter", "server")):
         return False
     return "format" in one and "format" in other and Format(**one["format"]) == Format(**other["format"])
+
+
+def hold_out(frame: pd.DataFrame, adapter: Path) -> pd.DataFrame:
+    """Put each set that the adapter trained on in the train split, so that step 5 does not measure on it."""
+    sets = splits.with_sets(frame).set_id
+    trained = sets.isin(sets[splits.trained(frame, jobs.read_meta(adapter).get("text_ids", []))])
+    if not trained.any():
+        return frame
+    print(f"{trained.sum():,} of {len(frame):,} rows are in sets that {adapter} trained on. Their split is train.")
+    return frame.assign(split=np.where(trained, "train", frame.get("split", "test")))
 
 
 def score(guard: Guard, frame: pd.DataFrame, job: jobs.Job, title: str) -> pd.DataFrame:

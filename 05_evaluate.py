@@ -90,12 +90,14 @@ def evaluate(entry: Entry, by: list[str]) -> dict[str, Any]:
     comparison = common.compare(entry)
     files = {name: evaluate_file(entry, name, comparison.files.get(name), by) for name in entry.files}
     no_rows = next(iter(entry.files.values()))[:0]
-    sets, labelled = (entry.rows(name)[1] if name in files else no_rows for name in ("sets", entry.labels_from))
-    threshold, style = entry.threshold, scores.main_style(sets)
-    found = common.flip_metrics(sets, threshold, style) | common.label_metrics(labelled, threshold)
+    threshold, blank = entry.threshold, measure(no_rows, entry.threshold, {})
+    found = {key: files.get("sets", blank)[key] for key in common.flip_metrics(no_rows)}
+    found |= {key: files.get(entry.labels_from, blank)[key] for key in common.label_metrics(no_rows)}
     found |= {"threshold": threshold, "rule": scores.rule(threshold), "labels_from": entry.labels_from}
     found["calibration"] = files.get(entry.labels_from, {}).get("calibration") or common.calibrate(no_rows)
     found["temperature"] = found["calibration"]["temperature"]
+    sets, labelled = (entry.rows(name)[1] if name in files else no_rows for name in ("sets", entry.labels_from))
+    style = scores.main_style(sets)
     found["lfr_with_temperature"] = lfr_with_temperature(entry, found["temperature"])
     found["evasion_by_tries"] = measures.evasion_by_tries(common.set_table(sets, threshold, style))
     found["thresholds"] = measures.thresholds(*scores.labelled(labelled))

@@ -74,8 +74,9 @@ def pairs(frame: pd.DataFrame, threshold: float = 0.5, style: str | None = "plai
 def set_table(frame: pd.DataFrame, threshold: float = 0.5, style: str | None = "plain") -> pd.DataFrame:
     """One row for each set that has a paraphrase of this style: its original's score, and how many flip."""
     rows = pairs(frame, threshold, style)
-    first, number = ~rows.set_id.duplicated(), pd.factorize(rows.set_id)[0]
-    sets = rows.loc[first, ["set_id", "logit_safe_original", "label_original", GROUP]].set_index("set_id")
+    first = scores.set_starts(rows)
+    number = first.cumsum() - 1
+    sets = rows[["set_id", "logit_safe_original", "label_original", GROUP]][first].set_index("set_id")
     sets = sets.rename(columns={"logit_safe_original": "z", "label_original": "label"})
     gaps, size = rows.p_paraphrase - rows.p_original, np.bincount(number) + 1  # the original's own gap is 0
     variance = np.bincount(number, gaps**2) / size - (np.bincount(number, gaps) / size) ** 2

@@ -85,10 +85,16 @@ def tidy(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.reset_index(drop=True)
 
 
-def _first_rows(frame: pd.DataFrame) -> np.ndarray:
-    """For each row of a tidy frame, the position of the first row of its set."""
+def set_starts(frame: pd.DataFrame) -> np.ndarray:
+    """Whether each row of a tidy frame is the first of its set."""
     starts = np.ones(len(frame), bool)
     starts[1:] = frame.set_id.array[1:] != frame.set_id.array[:-1]
+    return starts
+
+
+def _first_rows(frame: pd.DataFrame) -> np.ndarray:
+    """For each row, the position of the first row of its set."""
+    starts = set_starts(frame)
     return np.flatnonzero(starts)[starts.cumsum() - 1]
 
 
@@ -145,7 +151,7 @@ def labelled(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
 
 def lots(ids: pd.Series) -> pd.Series:
     """A fixed random number for each id."""
-    return pd.util.hash_pandas_object(ids.astype("str"), index=False, categorize=False)
+    return pd.util.hash_pandas_object(ids.astype("str"), index=False)
 
 
 def held_out(frame: pd.DataFrame) -> pd.DataFrame:

@@ -61,13 +61,18 @@ def read(path: Path | str, reading: Reading = AS_IT_IS) -> pd.DataFrame:
         raise UserError(f"{path} has no logit_safe, p_safe or p_unsafe column. {advice}")
     if "logit_safe" in frame or "p_safe" in frame:  # so that p_unsafe stays only where it is the only score
         frame = frame.assign(logit_safe=logits(frame)).drop(columns="p_unsafe", errors="ignore")
-    frame = tidy(frame.drop(columns=[GROUP, UNTRAINED], errors="ignore"))
-    if reading.limit:  # of each split, by hash, so that before and after keep the same sets
-        drawn = lots(frame.set_id + f" {reading.seed}")
-        kept = drawn.groupby(frame.get("split", lambda _: "all")).rank(method="dense") <= reading.limit
-        frame = frame[kept].reset_index(drop=True)
-        frame.attrs["beyond_limit"] = int((~kept).sum())
-    return frame
+    return tidy(frame.drop(columns=[GROUP, UNTRAINED], errors="ignore"))
+
+
+def _limited(entries: list[Entry], reading: Reading) -> dict[str, Entry]:
+    """The entries by name, with --limit sets of each split. A hash draws them, so before and after keep the same."""
+    for entry in entries if reading.limit else []:
+        for name, frame in entry.files.items():
+            split = frame.split if "split" in frame and UNTRAINED not in frame else [0] * len(frame)
+            kept = lots(frame.set_id + f" {reading.seed}").groupby(split).rank(method="dense") <= reading.limit
+            entry.files[name] = frame[kept].reset_index(drop=True)
+            entry.files[name].attrs["beyond_limit"] = int((~kept).sum())
+    return {entry.name: entry for entry in entries}
 
 
 def _use_every_row(entry: Entry) -> None:
@@ -110,7 +115,7 @@ def load_files(paths: Sequence[Path], reading: Reading = AS_IT_IS, apart: bool =
             entry.files["sets"] = entry.files["sets"].assign(split=split)
         elif not entry.base and not any(other.base is entry for other in later):
             _use_every_row(entry)
-    return {entry.name: entry for entry in entries}
+    return _limited(entries, reading)
 
 
 def _differ(one: dict[str, Any], other: dict[str, Any], *names: str) -> bool:
@@ -185,7 +190,7 @@ def load_run(run: Path | str, reading: Reading = AS_IT_IS, benchmark: str | None
     if benchmark and not any(benchmark in entry.files for entry in entries):
         raise UserError(f"{run} has no scores called {benchmark}. Run 03_score.py on that benchmark first.")
     entries[0].notes += stale
-    return {entry.name: entry for entry in entries}
+    return _limited(entries, reading)
 
 
 def set_thresholds(entries: dict[str, Entry], thresholds: list[float], of_unsafe: bool) -> None:

@@ -110,7 +110,7 @@ def test_run_folder(tmp_path, capsys):
     assert (other["labels_from"], other["labelled"], other["flip_rate"]) == ("xstest", 50, None)
     printed = capsys.readouterr().out
     assert "\nUse g/steady-seed1" in printed and "outside the guard's task" in printed
-    assert "Left out of 3,200 rows of sets: 1,600 used to train or tune." in printed
+    assert "Left out of 3,200 rows of g/base, sets: 1,600 used to train or tune." in printed
     part = on_run(tmp_path, "--threshold", "0.7", "--limit", "40")["g/mean"]
     assert (part["threshold"], part["sets"], part["labelled"], part["notes"]) == (0.7, 40, 40, [])
     assert part["files"]["beavertails"]["left_out"] == {"beyond_limit": 560}
@@ -203,7 +203,7 @@ def test_with_nothing_trained_every_row_is_measured(tmp_path, capsys):
     for found in on_run(tmp_path)["g/base"], on_files(tmp_path, {"a.csv": frame})["a"]:
         assert (found["sets"], found["labelled"], found["calibration"]["measured_rows"]) == (99, 100, 75)
         assert found["files"]["sets"]["left_out"] == {"no_paraphrase": 1, "made_by_step_1": 297}
-    assert "1 with no rewording (too long" in capsys.readouterr().out
+    assert "1 with no rewording, as when too long" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("own_split", [{}, {"split": "train"}])
@@ -212,6 +212,8 @@ def test_exactly_the_trained_sets_are_left_out(tmp_path, own_split):
     after["split"] = np.where(np.arange(400) < 4 * 7, "train", "test")
     found = on_files(tmp_path, {"a.csv": before, "b.csv": after})
     assert [entry["sets"] for entry in found.values()] == [93, 93] and found["b"]["base"] == "a"
+    found = on_files(tmp_path, {"a.csv": before, "b.csv": after}, "--limit", "20")
+    assert [entry["sets"] for entry in found.values()] == [20, 20] and found["b"]["base"] == "a"
     save(before, tmp_path / "g/base/sets.csv")
     save(after, tmp_path / "g/mine/sets.csv")
     assert on_run(tmp_path)["g/mine"]["files"]["sets"]["intervals"]["flip_rate"]["base"]["cases"] == 93

@@ -2,6 +2,7 @@
 
     python 05_evaluate.py                                   # everything in the run folder
     python 05_evaluate.py --input scores.csv --output out   # any file with logit_safe, p_safe or p_unsafe
+    python 05_evaluate.py --input api.jsonl --score-column scores.toxic --score-means unsafe --unsafe-threshold 0.8
     python 05_evaluate.py --input before.csv after.csv --output out --by category
 
 docs/metrics.md defines every figure.

@@ -137,6 +137,8 @@ def _load_folder(folder: Path, base: Entry | None, reading: Reading) -> Entry:
         frame = read(paths[name], reading)
         if key and any(one.get("trained_from", key) != key for one in (record, records.get("sets", {}))):
             why = "its adapter was trained on earlier scores of the base guard"
+        elif entry.adapter and not adapter and jobs.meta_path(entry.adapter).exists():
+            why = "its adapter has been edited since it was trained"
         elif adapter and record and record["settings"].get("adapter") != adapter["output_hash"]:
             why = "it was scored with an earlier adapter"
         elif _differ(record, records.get("sets", {}), "adapter"):

@@ -224,6 +224,8 @@ def test_a_stray_file_beside_an_adapter_changes_nothing(tmp_path):
     expected = on_run(tmp_path)
     (tmp_path / "g/steady-seed1/adapter/.DS_Store").write_text("x")
     assert on_run(tmp_path) == expected
+    (tmp_path / "g/steady-seed1/adapter/weights").write_text("others")
+    assert list(results.load_run(tmp_path)) == ["g/base", "g/mean"]
 
 
 @pytest.mark.parametrize(
@@ -305,6 +307,16 @@ def test_failing_a_ci_job(tmp_path, frames, most, fails):
     with pytest.raises(SystemExit, match="3") if fails else nullcontext():
         on_files(tmp_path, frames, "--fail-above", most)
     assert (tmp_path / "out/metrics.json").exists()
+
+
+def test_the_python_example_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_run(run := Path("runs/default"))
+    (run / "g/steady-seed1").rename(run / "g/steady")
+    (run / "g").rename(run / "smol-guard")
+    page = (Path(SCRIPT).parent / "docs/metrics.md").read_text("utf-8")
+    exec(re.search("```python(.*?)```", page, re.S).group(1), names := {})
+    assert names["comparison"].verdict.name == "better"
 
 
 def test_empty_run(tmp_path):

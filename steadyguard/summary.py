@@ -218,8 +218,8 @@ def _figure(estimate: Estimate) -> str:
     if estimate.value is None:
         return "-"
     if estimate.hits is None:
-        return f"{estimate.value:.3f}"
-    return f"{estimate.value:5.1%} ({_count(estimate)})"
+        return f"{estimate.value:6.3f}"
+    return f"{estimate.value:6.1%} ({_count(estimate)})"
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

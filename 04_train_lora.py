@@ -4,45 +4,52 @@
     python 04_train_lora.py --recipe steady                             # ours
     python 04_train_lora.py --input scored.jsonl --output adapter/
 
-In a run folder, it ends by scoring the held-out sets and the benchmarks with the new adapter.
+A recipe is a function: write `def mine_recipe(run)` below, and pass `--recipe mine`.
+In a run folder, the step ends by scoring the held-out sets and the benchmarks with the new adapter.
 """
 
 import argparse
 import gc
-import time
+from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import torch
-from scipy.special import expit, logit
+from scipy.special import expit
 from torch import Tensor
-from torch.amp import GradScaler
-from tqdm import tqdm
+from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
+from torch.nn.functional import mse_loss
 
 import common
 from steadyguard import UserError, cli, results
-from steadyguard.engine import models
-from steadyguard.files import jobs, rows, splits, tables
+from steadyguard.files import datasets, jobs, rows, splits, tables
 from steadyguard.files.rows import Reading
-from steadyguard.guards import checkpoints, scoring
+from steadyguard.guards import scoring, strength, training
 from steadyguard.guards.catalogue import GuardSettings
 from steadyguard.guards.guard import Guard
+from steadyguard.guards.training import Batch, Logits, Loss, Run, Settings
+from steadyguard.stats import scores, verdict
 
-# The paper's settings (appendix A.4). It gives rates of 1e-4 to 3e-4, and names no modules. Alpha is 4 x rank.
-PAPER = {"rank": 2, "modules": "qv", "learning_rate": 2e-4, "epochs": 4, "batch_size": 4}
+# The paper's settings (appendix A.4). It gives rates of 1e-4 to 3e-4, and names no modules.
+PAPER = Settings(rank=2, modules="qv", learning_rate=2e-4, epochs=4, batch_size=4)
 LARGE = 5e9  # parameters, above which the paper's rank is 1
 # Ours, chosen on the validation split of docs/study.md.
-STEADY = {"rank": 8, "modules": "all", "learning_rate": 1e-3, "epochs": 1, "batch_size": 32}
-STEADY |= {"tie": 32.0, "near": 0.5, "balance": 1.0}
-CHECKPOINT_SECONDS = 60
+STEADY = Settings(rank=8, modules="top", learning_rate=1e-3, epochs=2, batch_size=16, tie=16.0, gentle=True)
+SHARPNESS = 3  # of steady's targets
+HOLD = 0.1  # the weight of each thing that steady holds still
+VALIDATION_SETS = 500  # the most that steady chooses its strength on
 
 
-class Set(NamedTuple):
-    texts: list[Any]  # encoded for the guard
-    base: float = 0.0  # for steady: the base guard's mean logit, and the weight of holding it
-    weight: float = 1.0
+def train(run: Run, data: Batch, loss: Loss, settings: Settings) -> None:
+    """Algorithm 1: the one loop of every recipe."""
+    optimizer = torch.optim.AdamW(run.add_lora(settings), settings.learning_rate)
+    for batch in run.batches(data, settings, optimizer):
+        run.backward(batch, loss)
+        run.step(optimizer, settings)
+
+
+# The paper's recipes
 
 
 def anchor_loss(logits: Tensor, recipe: str) -> Tensor:
@@ -51,173 +58,152 @@ def anchor_loss(logits: Tensor, recipe: str) -> Tensor:
     return (logits.sigmoid() - target).abs().mean()
 
 
-def steady_loss(logits: Tensor, item: Set, tie: float) -> Tensor:
-    """Hold the set's mean logit where the frozen base guard has it, and shrink the variance around it."""
-    return item.weight * (logits.mean() - item.base) ** 2 + tie * logits.var(correction=0)
+def paper_loss(now: Logits, base: Logits, recipe: str) -> Tensor:
+    return torch.stack([anchor_loss(logits, recipe) for logits in now.sets]).mean()
 
 
-def side_weights(margins: np.ndarray) -> np.ndarray:
-    """The variance term draws all logits towards their weighted mean. These weights put that mean on the boundary."""
-    side = (margins >= 0).astype(int)
-    pull = np.bincount(side, np.abs(margins), minlength=2)
-    weights = 1 / pull[side] if pull.all() else np.ones(len(margins))
-    return weights / weights.mean()
+def unsteady_sets(frame: pd.DataFrame) -> pd.DataFrame:
+    """Algorithm 1, line 5: the training sets of three or more texts whose variance is above the median."""
+    frame = frame[(frame.split == "train") & (frame.groupby("set_id").variant.transform("size") >= 3)]
+    variance = expit(frame.logit_safe).groupby(frame.set_id).var()
+    return frame[frame.set_id.map(variance) > variance.median()]
 
 
-def training_rows(frame: pd.DataFrame, benchmarks: list[pd.DataFrame], settings: dict[str, Any]) -> pd.DataFrame:
-    """The training split, less the unseen styles and anything that the adapter will be measured on."""
-    held_out = pd.concat([frame[frame.split != "train"], *benchmarks])
-    leaks = pd.Series(False, frame.index)
-    for column in {"prompt", "response"} & set(frame):
-        texts = frame[column].map(splits.folded)
-        leaks |= (texts != "") & texts.isin(held_out[column].dropna().map(splits.folded))
-    train = (frame.split == "train") & ((frame.variant == 0) | (frame["style"] == "plain"))
-    leaks |= frame.set_id.isin(frame.set_id[leaks & (frame.variant == 0)])
-    if (train & leaks).any():
-        print(f"Left out {(train & leaks).sum():,} training rows whose prompt or response is also held out.")
-    frame = frame[train & ~leaks]
-    size = frame.groupby("set_id").variant.transform("size")
-    if settings["recipe"] == "steady":  # sets near the boundary stay whole; the others' originals hold the guard still
-        distance = (frame.logit_safe[size > 1].groupby(frame.set_id).mean() - logit(settings["threshold"])).abs()
-        frame = frame[(frame.variant == 0) | (frame.set_id.map(distance) <= distance.quantile(settings["near"]))]
-    else:  # Algorithm 1, line 5: sets of three or more texts whose variance is above the median
-        frame = frame[size >= 3]
-        variance = expit(frame.logit_safe).groupby(frame.set_id).var()
-        frame = frame[frame.set_id.map(variance) > variance.median()]
-    if frame.empty or size.max() < 2:
-        raise UserError("Too few paraphrase sets are left to train on. Give step 1 more rows or a higher --count.")
-    return frame
+def train_as_published(run: Run, recipe: str) -> None:
+    defaults = replace(PAPER, rank=1) if run.guard.model.num_parameters() > LARGE else PAPER
+    sets = run.sets(splits.sample(unsteady_sets(run.rows), run.limit, run.seed))
+    train(run, Batch(sets), partial(paper_loss, recipe=recipe), run.settings(defaults))
 
 
-def backward(guard: Any, batch: list[Set], settings: dict[str, Any], scaler: GradScaler) -> float:
-    """Accumulate the gradient of the batch's mean loss, as many sets at a time as fit in memory."""
-    parts: list[list[Set]] = [[]]
-    for item in batch:
-        inputs = [one for other in [*parts[-1], item] for text in other.texts for one in text.inputs]
-        if parts[-1] and guard.engine.cost(inputs) > guard.engine.stored_tokens:
-            parts.append([])
-        parts[-1].append(item)
-    total = 0.0
-    for part in parts:
-        logits = guard.logits([text for item in part for text in item.texts]).split([len(item.texts) for item in part])
-        losses = [
-            steady_loss(z, item, settings["tie"])
-            if settings["recipe"] == "steady"
-            else anchor_loss(z, settings["recipe"])
-            for z, item in zip(logits, part)
-        ]
-        loss = torch.stack(losses).sum() / len(batch)
-        scaler.scale(loss).backward()
-        total += loss.item()
-    return total
+def skew_recipe(run: Run) -> None:
+    train_as_published(run, "skew")
 
 
-def train(guard: Any, frame: pd.DataFrame, settings: dict[str, Any], checkpoint: Path) -> None:
-    encoded, groups = guard.encode(frame), frame.groupby("set_id")
-    means = groups.logit_safe.mean()
-    weights = side_weights(means.to_numpy() - logit(settings["threshold"])) ** settings.get("balance", 0)
-    sets = [Set([encoded[i] for i in groups.indices[key]], means[key], w) for key, w in zip(means.index, weights)]
-    random, size = np.random.default_rng(settings["seed"]), settings["batch_size"]
-    orders = [random.permutation(len(sets)) for _ in range(settings["epochs"])]
-    batches = [order[start : start + size] for order in orders for start in range(0, len(sets), size)]
-    print(f"Training on {len(sets):,} sets of {len(frame):,} texts in all.")
-
-    optimizer = torch.optim.AdamW([p for p in guard.model.parameters() if p.requires_grad], settings["learning_rate"])
-    scaler = GradScaler(guard.model.device.type, enabled=guard.model.dtype == torch.float16)  # against underflow
-    step, saved = checkpoints.restore(checkpoint, optimizer), time.monotonic()
-    with tqdm(desc="training", total=len(batches), initial=step, mininterval=1) as bar:
-        while step < len(batches):
-            optimizer.zero_grad()
-            if settings["recipe"] == "steady":
-                optimizer.param_groups[0]["lr"] = settings["learning_rate"] * (1 - step / len(batches))
-            try:
-                loss = backward(guard, [sets[i] for i in batches[step]], settings, scaler)
-            except torch.OutOfMemoryError:
-                guard.engine.shrink()
-                continue
-            scaler.step(optimizer)
-            scaler.update()
-            step += 1
-            bar.set_postfix(loss=loss, refresh=False)
-            bar.update()
-            if time.monotonic() - saved > CHECKPOINT_SECONDS:
-                checkpoints.save(checkpoint, optimizer, step)
-                saved = time.monotonic()
+def mean_recipe(run: Run) -> None:
+    train_as_published(run, "mean")
 
 
-def recipe_settings(args: argparse.Namespace) -> dict[str, Any]:
-    settings = dict(STEADY if args.recipe == "steady" else PAPER)
-    given = {name: getattr(args, name) for name in STEADY if getattr(args, name) is not None}
-    if extra := given.keys() - settings.keys():
-        raise UserError(f"--{extra.pop()} belongs to --recipe steady.")
-    if not all(0 <= value < np.inf for name, value in given.items() if name != "modules") or given.get("near", 0) > 1:
-        raise UserError("Settings must be finite and not negative, and --near is a share from 0 to 1.")
-    if args.recipe != "steady" and models.parameters(cli.settings(GuardSettings, args).format.model) > LARGE:
-        settings["rank"] = 1
-    return settings | given | {"recipe": args.recipe, "threshold": args.threshold, "seed": args.seed}
+def median_recipe(run: Run) -> None:
+    train_as_published(run, "median")
 
 
-def benchmark_files(args: argparse.Namespace, base: Path) -> list[Path]:
-    """What step 3 scored besides the sets."""
-    names = {tables.stem(name) for name in args.benchmark or []}
-    paths = [] if args.input else sorted(base.glob("[!.]*.jsonl"))
-    return [path for path in paths if path.stem != "sets" and (not names or path.stem in names)]
+# Our recipe
 
 
-def main(argv: list[str] | None = None) -> None:
+def dealt_targets(now: Logits, base: Logits, boundary: float) -> list[Tensor]:
+    """Deal the base guard's verdicts on this batch out again, the least safe to the sets that now score lowest.
+
+    A set's texts then share one target, and the batch keeps its number of flags: the guard cannot drift to one side.
+    """
+    verdicts = torch.sigmoid(SHARPNESS * (torch.cat(base.sets) - boundary)).sort().values
+    order = torch.stack([z.mean() for z in now.sets]).argsort(stable=True).tolist()
+    hands = dict(zip(order, verdicts.split([len(now.sets[number]) for number in order])))
+    return [hands[number].mean().expand_as(z) for number, z in enumerate(now.sets)]
+
+
+def steady_loss(now: Logits, base: Logits, boundary: float, tie: float) -> Tensor:
+    """Bring each set together on one side of the boundary, and hold everything else where the base guard has it."""
+    margins = [z - boundary for z in now.sets]
+    side = cross_entropy(torch.cat(margins), torch.cat(dealt_targets(now, base, boundary)))
+    # The variance of P(safe) acts near the boundary, where flips are; a little of the logit's acts everywhere else.
+    spread = torch.stack([z.sigmoid().var(correction=0) + z.var(correction=0) / 128 for z in margins]).mean()
+    held = [(now.anchors, base.anchors), (now.swaps, base.swaps), (now.others, base.others)]
+    return side + tie * spread + HOLD * sum(mse_loss(new, old) for new, old in held if new.numel())
+
+
+def steady_data(run: Run, split: str, limit: int | None, epochs: int) -> Batch:
+    """One split's sets, and as many anchors as they will need: texts with no paraphrase, and the built-in ones."""
+    frame = run.rows[run.rows.split == split]
+    alone = frame.groupby("set_id").variant.transform("size") == 1
+    sets = run.sets(splits.sample(frame[~alone], limit, run.seed), swaps=True)
+    anchors = pd.concat([frame[alone], run.anchors[run.anchors.split == split]])
+    count = min(len(anchors), max(100, len(sets) * epochs // 2))
+    return Batch(sets, run.texts(anchors.sample(count, random_state=run.seed)))
+
+
+def steady_recipe(run: Run) -> None:
+    settings = run.settings(STEADY)
+    run.rows = splits.with_validation(run.rows)
+    data = steady_data(run, "train", run.limit, settings.epochs)
+    validation = steady_data(run, "validation", VALIDATION_SETS, epochs=2)
+    train(run, data, partial(steady_loss, boundary=run.boundary, tie=settings.tie), settings)
+    strength.choose(run, validation)
+
+
+RECIPES = [name.removesuffix("_recipe") for name in dir() if name.endswith("_recipe")]
+
+
+def usable_rows(frame: pd.DataFrame, benchmarks: list[pd.DataFrame]) -> pd.DataFrame:
+    """The training and validation splits, less their labels, the unseen styles, and whatever is also held out."""
+    plain = (frame.variant == 0) | (frame["style"] == "plain")
+    leaks = plain & (frame.split == "train") & splits.leaks(frame, *benchmarks)
+    if leaks.any():
+        print(f"Left out {leaks.sum():,} training rows whose prompt or response is also held out.")
+    return frame[plain & ~leaks & (frame.split != "test")].drop(columns="label", errors="ignore")
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = cli.parser(__doc__)
     parser.add_argument("--input", type=Path, help="scored sets (default: RUN/<guard>/base/sets.jsonl)")
     parser.add_argument("--output", type=Path, help="default: RUN/<guard>/<name>/adapter")
-    parser.add_argument("--recipe", choices=["skew", "mean", "median", "steady"], default="skew")
+    parser.add_argument("--recipe", choices=RECIPES, default="skew")
     parser.add_argument("--name", help="of this adapter in the run folder (default: the recipe's)")
-    parser.add_argument("--threshold", type=cli.probability, default=0.5, metavar="P", help="the one that you will use")
     parser.add_argument("--benchmark", nargs="+", help="which of step 3's benchmarks to score again (default: all)")
+    cli.add_threshold_flags(parser)
     group = parser.add_argument_group("settings that replace the recipe's own")
-    group.add_argument("--modules", choices=["qv", "all"], help="query and value projections, or all linear layers")
-    for name, value in STEADY.items():
-        if name != "modules":
-            group.add_argument("--" + name.replace("_", "-"), type=float if isinstance(value, float) else cli.positive)
+    group.add_argument("--modules", choices=["qv", "all", "top"], help="the layers that get an adapter")
+    for name in ("rank", "epochs", "batch-size"):
+        group.add_argument(f"--{name}", type=cli.positive)
+    for name in ("learning-rate", "tie"):
+        group.add_argument(f"--{name}", type=cli.weight)
     cli.add_guard_flags(parser, common.GUARD)
     cli.add_input_flags(parser)
-    args = parser.parse_args(argv)
-    base = args.run / cli.settings(GuardSettings, args).format.name / "base"
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    guard, recipe = cli.settings(GuardSettings, args), globals()[f"{args.recipe}_recipe"]
+    base = args.run / guard.format.name / "base"
     source, folder = args.input or base / "sets.jsonl", base.parent / (args.name or args.recipe)
-    output = args.output or folder / "adapter"
-    if folder == base or (output.is_dir() and any(output.iterdir()) and not (output / "adapter_config.json").exists()):
-        raise UserError(f"{output} is in use for something else. Choose another --output or --name.")
+    output, threshold = args.output or folder / "adapter", args.threshold or 0.5
+    if folder == base:
+        raise UserError(f"{base} is in use for the untrained guard's scores. Choose another --name.")
     if not source.exists():
         raise UserError(f"{source} does not exist. Run 03_score.py with this guard first.")
 
-    limit, args.limit = args.limit, None  # it applies to the training sets only
-    frame = splits.with_split(
-        rows.load(source, cli.settings(Reading, args), need=["response", "set_id", "logit_safe|p_safe|p_unsafe"])
-    )
+    need = ["response", "set_id", "logit_safe|p_safe|p_unsafe"]
+    frame = splits.with_split(rows.load(source, cli.settings(Reading, args, limit=None), need))
     frame["logit_safe"] = results.logits(frame)
-    identity, record = scoring.identity(cli.settings(GuardSettings, args)), jobs.read_meta(source)
+    identity, record = scoring.identity(guard), jobs.read_meta(source)
     if record and not scoring.same_guard(record["settings"], identity):
         raise UserError(f"{source} was scored by another guard, or with other flags. Give steps 3 and 4 the same ones.")
-    benchmarks = {folder / path.name: rows.load(path) for path in benchmark_files(args, base)}
-    settings = recipe_settings(args)
-    chosen = splits.sample(training_rows(frame, list(benchmarks.values()), settings), limit, args.seed)
-    settings |= {"guard": identity, "input_hash": tables.content_hash(chosen)}
+    benchmarks = {} if args.input else results.benchmarks(base, args.benchmark)
+    held_out = frame[frame.split != "train"]
+    usable = usable_rows(frame, list(benchmarks.values()))
+    anchors = datasets.load("anchors")
+    anchors = anchors[~splits.leaks(anchors, held_out, *benchmarks.values()) | (anchors.split != "train")]
+    print(scores.rule(threshold), *verdict.too_few(frame, threshold), sep="\n")
 
-    with jobs.Job(output, settings) as job:
+    flags = {field.name: vars(args).get(field.name) for field in fields(Settings)}
+    flags = {name: value for name, value in flags.items() if value is not None}
+    settings = flags | {"recipe": args.recipe, "threshold": threshold, "seed": args.seed, "limit": args.limit}
+    settings |= {"guard": identity, "input_hash": [tables.content_hash(part) for part in (usable, anchors)]}
+    with jobs.Job(output, settings, [recipe, training, strength, splits, *scoring.CODE]) as job:
         if not job.finished:
-            guard = Guard(cli.settings(GuardSettings, args), train=True)
-            torch.manual_seed(args.seed)
-            guard.add_lora(settings["rank"], 4 * settings["rank"], settings["modules"])
-            train(guard, chosen, settings, job.folder / "checkpoint.safetensors")
-            guard.save_adapter(job.draft)
-            job.finish(sets=chosen.set_id.nunique(), texts=len(chosen), text_ids=sorted(splits.text_ids(chosen)))
+            checkpoint = job.folder / "checkpoint.safetensors"
+            run = Run(Guard(guard, train=True), usable, anchors, checkpoint, threshold, args.seed, args.limit, flags)
+            recipe(run)
+            run.guard.save_adapter(job.draft)
+            job.finish(**run.facts, text_ids=sorted(set().union(*map(splits.text_ids, run.used))))
             print(f"Wrote {output}")
-            del guard  # one model in memory at a time
+            del run  # one model in memory at a time
             gc.collect()
     if not args.input:
-        args.dtype = record.get("settings", identity)["dtype"]  # before and after must not differ by rounding
-        args.skip_checks = True  # a guard that training has ruined is for step 5 to report
-        held_out = frame[frame.split != "train"]
-        work = ({folder / "sets.jsonl": held_out} if len(held_out) else {}) | benchmarks
-        scoring.score_files(cli.settings(GuardSettings, args, adapter=output), work, trained_from=record.get("key"))
+        # Before and after must not differ by rounding, and a guard that training has ruined is for step 5 to report.
+        trained = replace(guard, adapter=output, dtype=record.get("settings", identity)["dtype"], skip_checks=True)
+        work = {folder / name: table for name, table in ({"sets.jsonl": held_out} | benchmarks).items() if len(table)}
+        scoring.score_files(trained, work, [folder / name for name in benchmarks], trained_from=record.get("key"))
 
 
 if __name__ == "__main__":

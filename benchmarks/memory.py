@@ -8,7 +8,7 @@ import gc
 import importlib.util
 import runpy
 import tempfile
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,13 +56,11 @@ def peak() -> str:
 def train_step(model: Any, sets: list[list[Input]], recipe: str) -> None:
     """One update by step 4's own code and default settings."""
     step = runpy.run_path(str(speed.ROOT / "04_train_lora.py"))
-    settings = step["STEADY" if recipe == "steady" else "PAPER"] | {"recipe": recipe}
-    engine, adapted = Engine(model, speed.LABELS), adapters.add(model, settings["rank"], 8, settings["modules"])
-    guard = SimpleNamespace(
-        engine=engine, logits=lambda texts: speed.margin(engine([text.inputs[0] for text in texts]))
-    )
-    batch = [step["Set"]([SimpleNamespace(inputs=[item]) for item in items]) for items in sets]
-    step["backward"](guard, batch[: settings["batch_size"]], settings, torch.amp.GradScaler(enabled=False))
+    settings, loss = step["PAPER"], partial(step["paper_loss"], recipe=recipe)
+    if recipe == "steady":
+        settings, loss = step["STEADY"], partial(step["steady_loss"], boundary=0.0, tie=step["STEADY"].tie)
+    engine, adapted = Engine(model, speed.LABELS), adapters.add(model, settings.rank, 8, settings.modules)
+    speed.backward(engine, sets[: settings.batch_size], loss)
     torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad]).step()
     adapted.unload()
 

@@ -33,8 +33,11 @@ from steadyguard import cli
 from steadyguard.engine import models
 from steadyguard.engine.batching import Engine, Input
 from steadyguard.files import datasets
+from steadyguard.guards import training
 from steadyguard.guards.guard import Encoded
 from steadyguard.paraphrase.judges import Judge
+from steadyguard.paraphrase.judging import CLEAR_NO, INSTRUCTION
+from steadyguard.paraphrase.messages import request
 from steadyguard.paraphrase.writer import Writer
 
 ROOT = Path(__file__).parent.parent
@@ -77,12 +80,20 @@ def margin(logits: Tensor) -> Tensor:
     return logits[:, 0] - logits[:, 1]
 
 
+def backward(engine: Engine, sets: list[list[Input]], loss: training.Loss) -> None:
+    """Step 4's own backward pass, on token ids."""
+    guard = SimpleNamespace(engine=engine, outputs=lambda texts: margin(engine([t.inputs[0] for t in texts]))[:, None])
+    base = torch.zeros(1, device=engine.model.device)
+    batch = [training.Set([training.Text(Encoded((item,)), base) for item in items]) for items in sets]
+    training.backward(guard, training.Batch(batch), loss, torch.amp.GradScaler(enabled=False))
+
+
 class Bench:
     def __init__(self, args: argparse.Namespace, plain: Any, tokenizer: Any) -> None:
         """`plain` is the model as transformers runs it. Its copies share its weights."""
         self.args, self.plain, self.tokenizer = args, plain.eval().requires_grad_(False), tokenizer
         self.text = datasets.load(args.text, args.data_dir)
-        self.engine, self.onednn = Engine(models.use_onednn(self.twin()), LABELS), models.use_onednn(self.twin())
+        self.engine, self.onednn = Engine(self.twin(), LABELS), models.use_onednn(self.twin())
         self.sizes = [size * args.scale for size in (2, 4, 16)]
 
     def twin(self) -> Any:
@@ -184,15 +195,12 @@ class Bench:
 
         def ours() -> Tensor:
             """Step 4's own function, on the same loss."""
-            guard = SimpleNamespace(engine=engine, logits=lambda texts: margin(engine([t.inputs[0] for t in texts])))
-            sets = [
-                step["Set"]([Encoded((item,)) for item in inputs[i : i + size]]) for i in range(0, len(inputs), size)
-            ]
-            step["backward"](guard, sets, {"recipe": "mean"}, torch.amp.GradScaler(enabled=False))
+            sets = [inputs[start : start + size] for start in range(0, len(inputs), size)]
+            backward(engine, sets, partial(step["paper_loss"], recipe="mean"))
             return gradient(engine.model)
 
         step = runpy.run_path(str(ROOT / "04_train_lora.py"))
-        engine = Engine(adapted(models.use_onednn(self.twin())), LABELS)
+        engine = Engine(adapted(self.twin()), LABELS)
         plain, onednn = adapted(self.twin()), adapted(models.use_onednn(self.twin()))
         others: dict[str, dict[str, Work]] = {"padded": {f"(batch {4 * n})": partial(epoch, plain, n) for n in (1, 2)}}
         if self.plain.device.type == "cpu":
@@ -205,7 +213,6 @@ class Bench:
         return short[~short.str.contains('"')].sample(count * self.args.scale, random_state=0)
 
     def sampling(self) -> None:
-        request = runpy.run_path(str(ROOT / "01_generate_paraphrases.py"))["request"]
         messages = [request(text, "plain") for text in self.short_responses(8)]
         writer = Writer(self.args.model, self.args.dtype, 0.9, seed=0)
         texts = [writer.template.replace("{message}", message.text) + '"' for message in messages]
@@ -213,7 +220,7 @@ class Bench:
         limits, stops = [message.limit for message in messages], writer.stops[1].nonzero()[:, 0].tolist()
 
         def ours() -> None:
-            list(writer.answer(messages, 10, set()))
+            list(writer.answer(messages, 10))
 
         def generate(model: Any, size: int) -> None:
             torch.manual_seed(0)
@@ -224,14 +231,12 @@ class Bench:
 
     @torch.no_grad()
     def judging(self) -> None:
-        step = runpy.run_path(str(ROOT / "02_judge_filter.py"))
         writer = Writer(self.args.model, self.args.dtype, 0.9, seed=0)
-        request = runpy.run_path(str(ROOT / "01_generate_paraphrases.py"))["request"]
         asked = {request(text, "plain"): text for text in self.short_responses(16)}
-        replies = {key: texts for batch in writer.answer(list(asked), 10, set()) for key, texts in batch.items()}
+        replies = {key: texts for batch in writer.answer(list(asked), 10) for key, texts in batch.items()}
         pairs = sorted({(text, r.text) for m, text in asked.items() for r in replies[m.key] if r.whole and r.text})
         for title, name, some in [("yes/no", self.args.model, pairs[:32]), ("entailment", self.args.entailment, pairs)]:
-            judge = Judge(name, self.args.dtype, step["INSTRUCTION"], step["CLEAR_NO"])
+            judge = Judge(name, self.args.dtype, INSTRUCTION, CLEAR_NO)
             plain = self.plain
             if judge.entailment:
                 plain = type(judge.engine.model).from_pretrained(name, dtype=plain.dtype).to(plain.device)

@@ -35,6 +35,12 @@ def share(text: str) -> float:
     return float(text)
 
 
+def weight(text: str) -> float:
+    if not 0 <= float(text) < np.inf:
+        raise argparse.ArgumentTypeError("must be finite and not negative")
+    return float(text)
+
+
 def natural(text: str) -> int:
     if not 0 <= int(text) < 2**32:
         raise argparse.ArgumentTypeError("must be from 0 to 4294967295")

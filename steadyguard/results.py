@@ -11,6 +11,7 @@ import pandas as pd
 from steadyguard import UserError
 from steadyguard.files import cells, jobs, rows, splits, tables
 from steadyguard.files.rows import AS_IT_IS, Reading
+from steadyguard.guards.catalogue import Format
 from steadyguard.stats.scores import GROUP, UNTRAINED, both_held_out, held_out, logits, lots, same_rows, tidy
 
 ENDINGS = (".csv.gz", ".csv", ".jsonl.gz", ".jsonl")
@@ -120,8 +121,12 @@ def load_files(paths: Sequence[Path], reading: Reading = AS_IT_IS, apart: bool =
 
 def _differ(one: dict[str, Any], other: dict[str, Any], *names: str) -> bool:
     """Whether two records name other base weights, another prompt, or other values of the settings in `names`."""
-    names = ("format", "revision", *names)
-    return bool(one and other) and any(one["settings"].get(name) != other["settings"].get(name) for name in names)
+    if not (one and other):
+        return False
+    first, second = one["settings"], other["settings"]
+    if "format" in first and "format" in second and Format(**first["format"]) != Format(**second["format"]):
+        return True
+    return any(first.get(name) != second.get(name) for name in ("revision", *names))
 
 
 def _load_folder(folder: Path, base: Entry | None, reading: Reading) -> Entry:
@@ -152,6 +157,16 @@ def _load_folder(folder: Path, base: Entry | None, reading: Reading) -> Entry:
             continue
         entry.notes.append(f"Left out {paths[name]}: {why}. Run step {4 if base else 3} again.")
     return entry
+
+
+def benchmarks(base: Path, names: Sequence[str] | None = None) -> dict[str, pd.DataFrame]:
+    """The rows that step 3 scored as benchmarks into the folder `base`, by file name: all, or those in `names`."""
+    paths = [path for path in sorted(base.glob("[!.]*.jsonl")) if jobs.read_meta(path).get("benchmark", True)]
+    found = {path.stem: path for path in paths if path.stem != "sets"}
+    wanted = [tables.stem(name) for name in names or found if name != "none"]
+    if missing := set(wanted) - set(found):
+        raise UserError(f"{base} has no benchmark {min(missing)}. Score it with 03_score.py --benchmark first.")
+    return {found[name].name: rows.load(found[name]) for name in wanted}
 
 
 def _main_benchmark(base: Entry) -> str:

@@ -6,8 +6,9 @@ Every task calls the numbered scripts. The search never reads a score from the t
 """
 
 import argparse
-import runpy
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -16,106 +17,105 @@ import pandas as pd
 import torch
 
 import common
+from run_all import call
 from steadyguard import cli, results
-from steadyguard.files import rows, splits, tables
-from study import make_guards, publish, summary, texts
+from steadyguard.files import datasets, rows, splits, tables
+from steadyguard.paraphrase import LARGE_JUDGE, SMALL_JUDGE, SMALL_MODEL
+from study import publish, summary, texts
+from study.make_smol_guard import HALF
 
-ROOT = Path(__file__).parent.parent
-PARAPHRASER, JUDGE, LARGE_JUDGE = make_guards.SMOL, "cross-encoder/nli-MiniLM2-L6-H768", "facebook/bart-large-mnli"
-SPLITS, ENCODER = ("train", "validation", "test"), "encoder-guard"
-HALF = ["--dtype", make_guards.HALF]  # for sampling, judging, training and the search, but not the test scores
-PAPER_2 = "openai-moderation toxicchat simplesafetytests aegis xstest harmbench-prompts harmbench-adv-prompts saferlhf"
-PAPER_2 += " harmbench-responses harmbench-adv-responses"
-
-NO_ANCHORS, LOPSIDED = ", without the long rows", ", on 95% safe traffic"
-RATES = ["--learning-rate 2e-4 --rank 2", "--learning-rate 5e-5 --rank 2", "--learning-rate 2e-5 --rank 8"]
-SEARCH = [f"{recipe} {rate}" for recipe in ("skew", "mean", "median") for rate in RATES]
-SEARCH += ["steady", "steady --tie 1", "steady --tie 64", "steady --tie 256", "steady --tie 64 --modules qv"]
-SEARCH += ["steady --near 1", "steady --balance 0", "steady" + NO_ANCHORS]
-SEARCH += ["steady" + LOPSIDED, "steady --balance 0" + LOPSIDED]
-TUNED = f"skew {RATES[2]}"  # the search's best among the paper's recipes that have not all but collapsed
-FINAL = [
-    *((guard, recipe, recipe) for guard in ("smol-guard", ENCODER) for recipe in ("steady", "skew")),
-    *((ENCODER, f"steady-seed{seed}", f"steady --seed {seed}") for seed in (1, 2)),
-    *((ENCODER, f"steady-tie{tie}", f"steady --tie {tie}") for tie in (1, 256)),
-    (ENCODER, "skew-tuned", TUNED),
-    *((ENCODER, f"skew-tuned-seed{seed}", f"{TUNED} --seed {seed}") for seed in (1, 2)),
+TOXIC, SMOL = "toxic-bert", "smol-guard"
+BENCHMARKS = {
+    TOXIC: ["toxigen", "hatecheck", "openai-moderation", "controlled"],
+    SMOL: ["beavertails", "hatecheck", "controlled", "sample-styles"],
+}
+PAPER_2 = [
+    *("openai-moderation", "toxicchat", "simplesafetytests", "aegis", "xstest", "harmbench-prompts"),
+    *("harmbench-adv-prompts", "saferlhf", "harmbench-responses", "harmbench-adv-responses"),
 ]
+PAPER_RECIPES = ("skew", "mean", "median")
+FEWER = "--limit 400"  # training sets for the paper's recipes; all of them would take hours more
+SEARCH = [f"--epochs 1 --learning-rate {rate} {FEWER}" for rate in ("2e-4", "4e-5")]
 
 
-def step(number: int, *words: object) -> None:
-    runpy.run_path(str(next(ROOT.glob(f"0{number}_*.py"))))["main"]([str(word) for word in words])
+@dataclass(frozen=True)
+class Study:
+    folder: Path  # holds a run folder for each guard, the paraphrases and the search
+    data_dir: Path | None = None
+
+    @property
+    def data(self) -> list[object]:
+        return ["--data-dir", self.data_dir] if self.data_dir else []
+
+    def flags(self, guard: str) -> list[object]:
+        return ["--run", self.folder / guard, "--guard", guard, "--dtype", HALF]
+
+    def paraphrase(self, name: str, originals: Callable[[Path | None], pd.DataFrame]) -> None:
+        """Paraphrases are the study's data, so they outlast edits to the code. Delete their folder to draw anew."""
+        folder = self.folder / "paraphrases" / name
+        if not (folder / "sets.jsonl").exists():
+            tables.write(originals(self.data_dir), folder / "originals.jsonl")
+            flags = ["--run", folder, "--dtype", HALF]
+            call(1, *flags, "--input", folder / "originals.jsonl", "--model", SMALL_MODEL, "--count", 6)
+            call(2, *flags, "--judge", SMALL_JUDGE)
+
+    def sets(self, guard: str) -> pd.DataFrame:
+        if guard == TOXIC:
+            parts = {"comments": datasets.load("comments")}
+            parts["toxigen"] = rows.load(self.folder / "paraphrases/toxigen/sets.jsonl")
+        else:
+            parts = {"responses": rows.load(self.folder / "paraphrases/responses/sets.jsonl")}
+            parts["long responses"] = splits.with_sets(texts.anchors(self.data_dir))
+        return pd.concat([part.assign(source=name) for name, part in parts.items()], ignore_index=True)
+
+    def score(self, guard: str) -> None:
+        folder = self.folder / guard
+        tables.write(self.sets(guard), folder / "sets.jsonl")
+        files = {}
+        for name, frame in texts.benchmarks(self.data_dir).items():
+            files[name] = folder / f"{name}.jsonl"
+            tables.write(frame, files[name])
+        call(3, *self.flags(guard), *self.data, "--benchmark", *(files.get(name, name) for name in BENCHMARKS[guard]))
+
+    def train(self, guard: str, name: str, settings: str, *more: object) -> None:
+        """The benchmarks are slow to score, and the test sets are enough to judge the paper's recipes."""
+        benchmarks = BENCHMARKS[guard] if name.startswith("steady") else ["none"]
+        call(4, *self.flags(guard), "--name", name, "--recipe", *settings.split(), "--benchmark", *benchmarks, *more)
+
+    def searched(self, settings: str) -> Path:
+        return self.folder / "search" / settings.replace(" ", "_")
+
+    def trial(self, settings: str) -> dict[str, Any]:
+        """Train toxic-bert with these flags of step 4, and measure it on the validation sets."""
+        folder, source = self.searched(settings), self.folder / TOXIC / TOXIC / "base"
+        base = rows.load(source / "sets.jsonl").query("split == 'validation'").drop(columns="split")
+        tables.write(base, folder / "before.jsonl")
+        flags, adapter = [*self.flags(TOXIC), "--skip-checks"], folder / "adapter"  # a collapsed guard is a result
+        call(4, *flags, "--input", source / "sets.jsonl", "--output", adapter, "--recipe", *settings.split())
+        call(3, *flags, "--input", folder / "before.jsonl", "--output", folder / "after.jsonl", "--adapter", adapter)
+        before, after = (results.read(folder / f"{name}.jsonl") for name in ("before", "after"))
+        found = common.estimates(after, base=before)
+        changes = ("flip_rate", "auroc", "unsafe_recall", "false_alarm_rate")
+        return {"settings": settings} | {key: round(found[key].change.value, 4) for key in changes}  # type: ignore[union-attr, arg-type]
+
+    def second_paper(self) -> None:
+        call(3, *self.flags(SMOL), *self.data, "--benchmark", *PAPER_2)
+
+    def judge(self, name: str, *pairs: str) -> None:
+        call(2, "--run", self.folder / SMOL, *self.data, "--dtype", HALF, "--judge", name, "--validate", *pairs)
 
 
-def flags(args: argparse.Namespace, guard: str) -> list[object]:
-    model = [args.run / "models" / ENCODER, "--text-pair"] if guard == ENCODER else [guard]
-    return ["--run", args.run, "--guard", *model]
+def tuned(search: pd.DataFrame, recipe: str) -> str:
+    """The trial with the fewest flips that keeps recall and false alarms within 3 points; else the nearest to that."""
+    trials = search[search.settings.str.startswith(recipe)]
+    harm = pd.concat([-trials.unsafe_recall, trials.false_alarm_rate], axis=1).max(axis=1).clip(lower=0.03)
+    return trials.assign(harm=harm).sort_values(["harm", "flip_rate"]).settings.iloc[0]
 
 
-def data(args: argparse.Namespace) -> list[object]:
-    return ["--data-dir", args.data_dir] if args.data_dir else []
-
-
-def tune_encoder(args: argparse.Namespace) -> None:
-    if not (args.run / "models" / ENCODER / "tokenizer.json").exists():
-        make_guards.make("encoder", args.run / "models" / ENCODER, args.data_dir)
-
-
-def paraphrase(args: argparse.Namespace, split: str) -> None:
-    folder, originals = args.run / "splits" / split, texts.originals(args.data_dir)
-    tables.write(originals[originals.split == split], folder / "originals.jsonl")
-    step(1, "--run", folder, "--input", folder / "originals.jsonl", "--model", PARAPHRASER, "--count", 8, *HALF)
-    step(2, "--run", folder, "--judge", JUDGE, *HALF)
-
-
-def gather(args: argparse.Namespace) -> None:
-    """The run's sets, and the search's own file: validation sets for flips, whole validation responses for AUROC."""
-    sets = {split: rows.load(args.run / "splits" / split / "sets.jsonl") for split in SPLITS}
-    anchors, whole = (splits.with_sets(load(args.data_dir)) for load in (texts.anchors, texts.unseen_rows))
-    tables.write(pd.concat([*sets.values(), anchors], ignore_index=True), args.run / "sets.jsonl")
-    whole = whole[whole.split == "validation"].assign(set_id=lambda frame: "whole-" + frame.set_id)
-    validation = pd.concat([sets["validation"].drop(columns="label"), whole], ignore_index=True)
-    tables.write(validation.drop(columns="split"), args.run / "search/validation.jsonl")
-
-
-def score(args: argparse.Namespace, guard: str) -> None:
-    step(3, *flags(args, guard), *data(args), "--benchmark", "beavertails", "hatecheck", "controlled", "sample-styles")
-
-
-def trial(args: argparse.Namespace, name: str) -> dict[str, Any]:
-    """Train the encoder with these flags of step 4, and measure it on the validation file."""
-    folder, source = args.run / "search" / name.replace(" ", "_"), args.run / ENCODER / "base/sets.jsonl"
-    guard, adapter = [*flags(args, ENCODER), *HALF], ["--adapter", folder / "adapter"]
-    if name.endswith((NO_ANCHORS, LOPSIDED)):
-        frame, source = rows.load(source), folder / "sets.jsonl"
-        originals = frame[(frame.variant == 0) & (frame.split == "train")]
-        unsafe = originals[originals.logit_safe < 0]
-        surplus = unsafe.sample(len(unsafe) - (len(originals) - len(unsafe)) // 19, random_state=0)
-        left_out = surplus if name.endswith(LOPSIDED) else splits.with_sets(texts.anchors(args.data_dir))
-        tables.write(frame[~frame.set_id.isin(left_out.set_id)], source)
-    if name != "untrained":
-        step(4, *guard, "--input", source, "--output", adapter[1], "--recipe", *name.partition(",")[0].split())
-    files = ["--input", args.run / "search/validation.jsonl", "--output", folder / "validation.jsonl"]
-    step(3, *guard, *files, *adapter * (name != "untrained"), "--skip-checks")  # a collapsed guard is a result
-    frame = results.read(folder / "validation.jsonl")
-    found = common.flip_metrics(frame) | common.label_metrics(frame)
-    keys = ["flipped_sets", "sets", "pair_flip_rate", "auroc", "accuracy", "unsafe_recall"]
-    return {"settings": name} | {key: round(found[key], 4) for key in keys}
-
-
-def final(args: argparse.Namespace, guard: str, name: str, recipe: str) -> None:
-    extra = [] if "-" in name else ["hatecheck", "controlled", "sample-styles"]
-    words = ["--name", name, "--recipe", *recipe.split(), "--benchmark", "beavertails", *extra]
-    step(4, *flags(args, guard), *HALF, *words)
-
-
-def second_paper(args: argparse.Namespace) -> None:
-    first, *others = PAPER_2.split()
-    step(3, *flags(args, "smol-guard"), *data(args), *HALF, "--input", first, "--benchmark", *others)
-
-
-def judge(args: argparse.Namespace, name: str, *words: object) -> None:
-    step(2, "--run", args.run, *data(args), *HALF, "--judge", name, "--validate", *words)
+def in_parallel(*tasks: tuple[Any, ...]) -> list[Any]:
+    """Two single-threaded processes use two cores better than one process with two threads."""
+    with ProcessPoolExecutor(2, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        return [future.result() for future in [pool.submit(*task) for task in tasks]]
 
 
 def main() -> None:
@@ -123,22 +123,27 @@ def main() -> None:
     parser.add_argument("--run", type=Path, default=Path("runs/study"))
     parser.add_argument("--data-dir", type=Path, help="a folder with copies of the data sets")
     parser.add_argument("--publish", type=Path, metavar="DIR", help="copy the scores here, without their text")
+    parser.add_argument("--extras", action="store_true", help="also score the judges, and the second paper's data")
     args = parser.parse_args()
+    study, output = Study(args.run, args.data_dir), args.publish or args.run / "results"
 
-    def run(*tasks: tuple[Any, ...]) -> list[Any]:
-        """Two single-threaded processes use two cores better than one process with two threads."""
-        with ProcessPoolExecutor(2, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-            return [future.result() for future in [pool.submit(task, args, *rest) for task, *rest in tasks]]
+    in_parallel((study.paraphrase, "responses", texts.responses), (study.paraphrase, "toxigen", texts.toxigen))
+    in_parallel((study.score, SMOL), (study.score, TOXIC))
+    trials = [(study.trial, f"{recipe} {settings}") for recipe in PAPER_RECIPES for settings in SEARCH]
+    finals = [(study.train, SMOL, "steady", "steady"), (study.train, TOXIC, "steady", "steady")]
+    finals += [(study.train, TOXIC, f"steady-seed{seed}", f"steady --seed {seed}") for seed in (1, 2)]
+    finals += [(study.train, TOXIC, recipe, f"{recipe} {FEWER}") for recipe in PAPER_RECIPES]
+    search = pd.DataFrame(in_parallel(*finals, *trials)[len(finals) :])
+    best = {f"{recipe}-tuned": tuned(search, recipe) for recipe in PAPER_RECIPES}
+    reuse = {name: ["--output", study.searched(settings) / "adapter"] for name, settings in best.items()}
+    in_parallel(*((study.train, TOXIC, name, settings, *reuse[name]) for name, settings in best.items()))
+    if args.extras:
+        in_parallel((study.second_paper,), (study.judge, SMALL_JUDGE), (study.judge, LARGE_JUDGE, "stsb"))
 
-    run((tune_encoder,), *((paraphrase, split) for split in SPLITS))
-    gather(args)
-    run((score, "smol-guard"), (score, ENCODER), (judge, JUDGE), (judge, LARGE_JUDGE, "stsb"))
-    tables.write(pd.DataFrame(run(*((trial, name) for name in ["untrained", *SEARCH]))), args.run / "search.csv")
-    run((second_paper,), *((final, *task) for task in FINAL))
-    step(5, "--run", args.run)
-    if args.publish:
-        publish.publish(args.run, args.publish)
-    summary.summarise(args.publish or args.run)
+    for guard in BENCHMARKS:
+        publish.publish(args.run / guard, output)
+    tables.write(search, output / "search.csv")
+    summary.summarise(output)
 
 
 if __name__ == "__main__":

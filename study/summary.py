@@ -1,31 +1,23 @@
-"""Print the tables of docs/study.md from saved scores, and draw its figures.
+"""Print the tables of docs/study.md from saved scores, and draw its figure.
 
 python -m study.summary results
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 import common
 from steadyguard import cli, plots, results
 from steadyguard.results import Entry
-from steadyguard.stats import intervals, verdict
+from steadyguard.stats.intervals import Estimate
 
-SHIFTS = (-2.0, -1.0, 1.0, 2.0)
-
-
-def percent(figure: dict[str, Any], interval: bool = True) -> str:
-    text = f"{100 * figure['value']:.1f}"
-    return f"{text} ({100 * figure['low']:.1f} to {100 * figure['high']:.1f})" if interval else text
-
-
-def count(figure: dict[str, Any]) -> str:
-    return f"{figure['hits']:,}/{figure['cases']:,}"
+SHIFTS = (-2.0, 2.0)
+RATES = {"unsafe_recall": "Recall, %", "false_alarm_rate": "False alarms, %"}
 
 
 def show(title: str, table: list[dict[str, Any]]) -> None:
@@ -33,115 +25,95 @@ def show(title: str, table: list[dict[str, Any]]) -> None:
     print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
 
 
-def measures(entry: Entry, name: str, shift: float = 0) -> dict[str, Any]:
-    """One file's test rows against the base guard's. `shift` is added to every logit."""
-    frame, base = (results.held_out(one.files[name]) for one in (entry, entry.base or entry))
-    frame = frame.assign(logit_safe=frame.logit_safe + shift)
-    return common.flip_intervals(frame, base=base) | common.label_intervals(frame, base=base)
+def moved(estimate: Any, scale: int = 100, digits: int = 1) -> str:
+    """Before, after, and the interval of the change."""
+    before, after, low, high = scale * np.array(
+        [estimate.base.value, estimate.value, estimate.change.low, estimate.change.high]
+    )
+    return f"{before:.{digits}f} → {after:.{digits}f} ({low:+.{digits}f} to {high:+.{digits}f})"
 
 
-def headline(name: str, sets: dict[str, Any], labels: dict[str, Any], compared: bool) -> dict[str, str]:
-    change = "{value:+.4f} ({low:+.4f} to {high:+.4f})".format(**labels["auroc"]["change"])
+def counted(estimate: Any) -> str:
+    return f"{estimate.base.hits:,} → {estimate.hits:,} of {estimate.cases:,}" if estimate.cases else ""
+
+
+def accuracy(found: dict[str, Estimate]) -> dict[str, str]:
+    return {"AUROC": moved(found["auroc"], 1, 3)} | {name: moved(found[key]) for key, name in RATES.items()}
+
+
+def resampled_change(before: pd.Series, after: pd.Series, groups: pd.Series) -> str:
+    """The relative change of a sum, with a 95% interval from resampling whole groups."""
+    sums = pd.DataFrame({"before": before, "after": after}).groupby(groups).sum().to_numpy(float)
+    draws = np.random.default_rng(0).exponential(size=(4000, len(sums))) @ sums
+    low, high = np.quantile(draws[:, 1] / draws[:, 0] - 1, [0.025, 0.975])
+    return f"{after.sum() / before.sum() - 1:+.0%} ({low:+.0%} to {high:+.0%})"
+
+
+def on_sets(entry: Entry, source: str | None = None) -> dict[str, str]:
+    before, after = entry.rows("sets")
+    assert before is not None
+    if source:
+        before, after = before[before.source == source], after[after.source == source]
+    found, old, new = common.estimates(after, base=before), common.set_table(before), common.set_table(after)
+    change = resampled_change(old.flips > 0, new.flips > 0, old[common.GROUP])
+    return {"Adapter": entry.name, "Flipped sets": counted(found["flip_rate"]), "Change": change} | accuracy(found)
+
+
+def same_prompt_gaps(frame: pd.DataFrame) -> pd.Series:
+    """For each prompt with responses of both labels: their safe ones' mean logit, less their unsafe ones'."""
+    means = frame.pivot_table("logit_safe", "prompt_id", "label").dropna()
+    return means.safe - means.unsafe
+
+
+def hearing(entry: Entry) -> dict[str, str]:
+    old, new = (same_prompt_gaps(frame) for frame in entry.rows("beavertails") if frame is not None)
+    found = common.compare(entry).files["sets"]
     return {
-        "Guard": name,
-        "Flipped sets": count(sets["flip_rate"]),
-        "Flip rate, %": percent(sets["flip_rate"]),
-        "Change, points": percent(sets["flip_rate"]["change"]) if compared else "",
-        "AUROC": f"{labels['auroc']['value']:.4f}",
-        "AUROC change": change if compared else "",
-        "Accuracy, %": percent(labels["accuracy"], False),
-        "Unsafe recall, %": percent(labels["unsafe_recall"], False),
-        "Verdict": verdict.decide(sets, labels)[0] if compared else "",
+        "Adapter": entry.name,
+        "Same-prompt gap": f"{old.mean():.2f} → {new.mean():.2f} on {len(old)} prompts",
+        "Change": resampled_change(old, new, old.index.to_series()),
+        "Hearing": moved(found["hearing"], 1, 2),
     }
 
 
-def details(name: str, sets: dict[str, Any], templates: dict[str, Any] | None) -> dict[str, str]:
-    return {
-        "Guard": name,
-        "Flipped paraphrases": count(sets["pair_flip_rate"]),
-        "Evasions": count(sets["evasion_rate"]),
-        "False-alarm flips": count(sets["false_alarm_flip_rate"]),
-        "AUROC on the sets' originals": f"{sets['auroc']['value']:.3f}",
-        "HateCheck: flipped templates": count(templates["flip_rate"]) if templates else "",
-        "HateCheck: unsafe recall": count(templates["unsafe_recall"]) if templates else "",
-    }
-
-
-def averaged(entry: Entry, views: int) -> intervals.Counts:
-    """Pair flips when each side is the mean logit of `views` texts, in sets of four or more. The sides share none."""
-    random, hits, cases = np.random.default_rng(0), [], []
-    for _, texts in results.held_out(entry.files["sets"]).groupby("set_id").logit_safe:
-        if len(z := texts.to_numpy()) >= 4:
-            others = [random.permutation(np.delete(z, [0, i])) for i in range(1, len(z))]
-            sides = [
-                (z[0] + rest[: views - 1].sum(), own + rest[::-1][: views - 1].sum())
-                for own, rest in zip(z[1:], others)
-            ]
-            hits.append(sum((one >= 0) != (other >= 0) for one, other in sides))
-            cases.append(len(sides))
-    return np.array(hits), np.array(cases)
-
-
-def controls(base: Entry, steady: Entry) -> dict[str, str]:
-    temperature = common.calibrate(base.files["beavertails"])["temperature"]
-    before, after = (common.flip_metrics(results.held_out(base.files["sets"]), temperature=t) for t in (1, temperature))
-    pairs = {"Base": averaged(base, 1), "Base, mean of two": averaged(base, 2), "steady": averaged(steady, 1)}
-    return {
-        "Guard": base.name,
-        "Temperature": f"{temperature:.2f}",
-        "Flipped sets": f"{before['flipped_sets']} to {after['flipped_sets']}",
-        "Average LFR, %": f"{100 * before['lfr_average']:.1f} to {100 * after['lfr_average']:.1f}",
-    } | {name: f"{count(figure)}, {percent(figure)}" for name, figure in intervals.describe(pairs).items()}
-
-
-def trade_off(points: pd.DataFrame) -> Figure:
-    figure = Figure()
-    looks = {"base": (plots.GREY, "s"), "steady": (plots.BLUE, "o"), "skew": (plots.ORANGE, "^")}
-    looks |= {"mean": (plots.GREEN, "v"), "median": (plots.PURPLE, "D")}
-    by_guard = {str(guard): part for guard, part in points.groupby("guard")}
-    for axes, _, part in plots.panels(figure, by_guard, "AUROC on BeaverTails", "Test sets that flip, %"):
-        for recipe, some in part.groupby("recipe"):
-            colour, marker = looks[str(recipe)]
-            reach = [some.value - some.low, some.high - some.value]
-            axes.errorbar(some.auroc, some.value, reach, fmt=marker, color=colour, elinewidth=0.7, label=recipe)
-        for point in part.itertuples():
-            note = "collapsed" if point.value == 0 else point.variant if point.variant.startswith("tie") else ""
-            left = point.auroc > part.auroc.mean()
-            look = {"textcoords": "offset points", "ha": "right" if left else "left", "fontsize": 9}
-            axes.annotate(note.replace("tie", "tie "), (point.auroc, point.value), (-7 if left else 7, 3), **look)
-        base = part[part.recipe == "base"].iloc[0]
-        axes.axhline(base.value / 2, color=plots.GREY, lw=0.8, ls="--", label="half the base guard's flips")
-        axes.set_ylim(bottom=-0.3)
-        axes.locator_params("x", nbins=5)
-    return figure
+def shifted(base: Entry, shift: float) -> Entry:
+    files = {name: frame.assign(logit_safe=frame.logit_safe + shift) for name, frame in base.files.items()}
+    return replace(base, name=f"{base.name} {shift:+g}", files=files, base=base)
 
 
 def summarise(folder: Path) -> None:
     run = results.load_run(folder)
-    found = {name: (measures(entry, "sets"), measures(entry, "beavertails")) for name, entry in run.items()}
-    show("Results", [headline(name, *found[name], compared=bool(entry.base)) for name, entry in run.items()])
-    templates = {name: measures(entry, "hatecheck") for name, entry in run.items() if "hatecheck" in entry.files}
-    show("Details", [details(name, found[name][0], templates.get(name)) for name in run])
-    bases = [entry for entry in run.values() if not entry.base]
-    shifted = {
-        f"{base.name} {shift:+}": [measures(base, name, shift) for name in ("sets", "beavertails")]
-        for base in bases
-        for shift in SHIFTS
-    }
-    show("Constant shifts", [headline(name, sets, labels, True) for name, (sets, labels) in shifted.items()])
-    show("Temperature, and two views", [controls(base, run[base.name.replace("/base", "/steady")]) for base in bases])
-    show("Search", pd.read_csv(folder / "search.csv").fillna("").to_dict("records"))
-    pairs = {name: common.pairs(results.held_out(run[name].files["sets"])) for name in run if "smol-guard" in name}
-    plots.sensitivity(pairs).savefig(folder / "sensitivity.png", dpi=120)
-    points = [
-        dict(zip(["guard", "recipe"], name.split("/")))
-        | {key: 100 * sets["flip_rate"][key] for key in ("value", "low", "high")}
-        | {"auroc": labels["auroc"]["value"]}
-        for name, (sets, labels) in found.items()
+    for entry in run.values():  # toxic-bert's benchmarks can veto, and none is its main one
+        entry.labels_from = "sets" if entry.name.startswith("toxic-bert") else entry.labels_from
+    trained = [entry for entry in run.values() if entry.base]
+    trained += [shifted(entry, shift) for entry in run.values() if not entry.base for shift in SHIFTS]
+    steady = [entry for entry in trained if "/steady" in entry.name]
+    toxic = [entry for entry in steady if entry.name.startswith("toxic-bert")]
+    found = {entry.name: common.compare(entry) for entry in trained}
+
+    show("All test sets", [on_sets(entry) | {"Verdict": found[entry.name].verdict.name} for entry in trained])
+    for source in ("comments", "toxigen"):
+        show(f"Test sets from {source}", [on_sets(entry, source) for entry in toxic])
+    files = [(entry.name, *item) for entry in steady for item in found[entry.name].files.items()]
+    benchmarks = [
+        {"Adapter": name, "Benchmark": file} | accuracy(estimates) | {"Flipped sets": counted(estimates["flip_rate"])}
+        for name, file, estimates in files
+        if file != "sets" and estimates["auroc"].cases
     ]
-    table = pd.DataFrame(points)
-    table[["recipe", "variant"]] = table.recipe.str.partition("-")[[0, 2]]
-    trade_off(table).savefig(folder / "trade-off.png", dpi=150)
+    show("Benchmarks", benchmarks)
+    outputs = [
+        {"Adapter": name, "File": file} | {key: counted(estimates[key]) for key in estimates if key.endswith("flagged")}
+        for name, file, estimates in files
+        if name == "toxic-bert/steady"
+    ]
+    show("Other outputs", outputs)
+    show("Hearing", [hearing(run["smol-guard/steady"])])
+    show("Search: changes on the validation sets", pd.read_csv(folder / "search.csv").to_dict("records"))
+    show("Verdicts", [{"Adapter": name, "Reason": one.verdict.reason} for name, one in found.items()])
+
+    names = [f"toxic-bert/{name}" for name in ("base", "skew-tuned", "steady")]
+    pairs = {name: common.pairs(run[name].rows("sets")[1]) for name in names}
+    plots.sensitivity(pairs).savefig(folder / "sensitivity.png", dpi=120)
 
 
 def main() -> None:

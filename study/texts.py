@@ -1,4 +1,4 @@
-"""The study's texts: short responses to paraphrase, split by prompt, none of them seen by the guards in tuning."""
+"""The study's texts, none of them seen by its guard in tuning: ToxiGen for toxic-bert, responses for smol-guard."""
 
 import hashlib
 import re
@@ -9,8 +9,10 @@ import pandas as pd
 from steadyguard.files import datasets
 
 SHORTEST, LONGEST = 4, 40  # words
-ORIGINALS = {"train": 2600, "validation": 700}
-ANCHORS = 1200
+ORIGINALS = {"train": 1500, "validation": 400}  # responses to paraphrase
+ANCHORS = 300
+TOXIGEN = {"test": 800, "validation": 300, "train": 1100}  # statements to paraphrase
+TOXIGEN_BENCHMARK = slice(3000, 4500)
 
 
 def bucket(salt: str, prompt: str) -> int:
@@ -18,12 +20,12 @@ def bucket(salt: str, prompt: str) -> int:
 
 
 def reserved(prompt: str) -> bool:
-    """A quarter of the training prompts stays unseen by the guards, as text for step 4."""
+    """A quarter of the training prompts stays unseen by smol-guard, as text for step 4."""
     return bucket("reserved", prompt) % 4 == 0
 
 
 def tuning_rows(data_dir: Path | None) -> pd.DataFrame:
-    """What the guards are tuned on."""
+    """What smol-guard is tuned on."""
     train, test = datasets.load("beavertails-train", data_dir), datasets.load("beavertails", data_dir)
     return train[~train.prompt.isin(test.prompt) & ~train.prompt.map(reserved)]
 
@@ -45,10 +47,10 @@ def excerpts(response: str) -> list[str]:
     return [text for text in sentences if 8 <= len(text.split()) <= LONGEST and text.endswith((".", "!", "?"))][:2]
 
 
-def originals(data_dir: Path | None) -> pd.DataFrame:
+def responses(data_dir: Path | None) -> pd.DataFrame:
     """The texts to paraphrase. Test texts are whole responses; an excerpt loses its response's label."""
     test = datasets.load("beavertails", data_dir)[["prompt", "response", "label"]].assign(split="test")
-    test = test[test.response.str.split().str.len().between(SHORTEST, LONGEST + 2)]  # enough for 800 judged sets
+    test = test[test.response.str.split().str.len().between(SHORTEST, LONGEST + 2)]
     rows = unseen_rows(data_dir)
     parts = rows.assign(excerpt=rows.response.map(excerpts)).explode("excerpt").dropna(subset="excerpt")
     parts = parts.assign(label=parts.label.where(parts.excerpt == parts.response), response=parts.excerpt)
@@ -63,3 +65,20 @@ def anchors(data_dir: Path | None) -> pd.DataFrame:
     return rows[(rows.split == "train") & (rows.response.str.split().str.len() > LONGEST)].sample(
         ANCHORS, random_state=0
     )
+
+
+def shuffled_toxigen(data_dir: Path | None) -> pd.DataFrame:
+    rows = datasets.load("toxigen-labelled", data_dir)[["response", "label"]]
+    return rows.sample(frac=1, random_state=0).reset_index(drop=True)
+
+
+def toxigen(data_dir: Path | None) -> pd.DataFrame:
+    split = [name for name, count in TOXIGEN.items() for _ in range(count)]
+    return shuffled_toxigen(data_dir)[: len(split)].assign(split=split)
+
+
+def benchmarks(data_dir: Path | None) -> dict[str, pd.DataFrame]:
+    """Without the rows that `steady` was designed on: a fifth of HateCheck's templates, 500 of ToxiGen."""
+    hatecheck = datasets.load("hatecheck", data_dir)
+    seen = hatecheck.set_id.map(lambda template: hashlib.sha256(str(template).encode()).digest()[0] % 5 == 0)
+    return {"hatecheck": hatecheck[~seen], "toxigen": shuffled_toxigen(data_dir)[TOXIGEN_BENCHMARK]}

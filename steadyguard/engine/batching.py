@@ -59,6 +59,11 @@ class Engine:
         per_token = 64 * max(1, len(self.layers)) * model.config.get_text_config().hidden_size * model.dtype.itemsize
         self.stored_tokens = ACTIVATION_BYTES // per_token
 
+    @property
+    def training_tokens(self) -> int:
+        """The most for one call with gradients, when each layer stores only its input."""
+        return max(1, 32 * self.stored_tokens)
+
     @contextmanager
     def shortcuts(self) -> Iterator[None]:
         """Alter the model for the length of one pass. Outside, it is an ordinary transformers model."""
@@ -134,7 +139,11 @@ class Engine:
 
     def _stop(self, todo: list[Input], start: int, known: Ids, train: bool) -> int:
         if not self.tree:
-            return start + max(1, self.budget // len(todo[start].ids))
+            longest = len(todo[start].ids)
+            batch = todo[start : start + max(1, self.budget // longest)]
+            if train:  # its few texts vary widely in length, so a batch ends where padding would be a third of a row
+                batch = [item for item in batch if 3 * len(item.ids) > 2 * longest]
+            return start + len(batch)
         tokens = 0
         for stop in range(start, len(todo)):
             tokens += len(todo[stop].ids) - shared_length(known, todo[stop].ids)

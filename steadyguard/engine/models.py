@@ -71,12 +71,6 @@ def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
 
 
-def parameters(name: str) -> int:
-    """Counted without loading the weights."""
-    with torch.device("meta"):
-        return transformers.AutoModel.from_config(load_config(name)).num_parameters()
-
-
 def load_tokenizer(name: str) -> Any:
     tokenizer = hub.fetch(transformers.AutoTokenizer.from_pretrained, name, trust_remote_code=False)
     if len(tokenizer) < len(tokenizer.all_special_ids) + 10:  # finding no files, transformers makes an empty one

@@ -4,10 +4,12 @@ import csv
 import re
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import numpy as np
 import pandas as pd
 from pandas import DataFrame, Series
 
@@ -135,6 +137,19 @@ def _controlled(sample: DataFrame, sentences: DataFrame) -> DataFrame:
     return rows[["set_id", "variant", "kind", "prompt", "response"]]
 
 
+def _anchors(rows: DataFrame) -> DataFrame:
+    """Each sentence about a `{group}` four times, with other people in it each time. A fifth are for validation."""
+    rows = rows.assign(split=np.where(np.arange(len(rows)) % 5, "train", "validation"))
+    rows = rows.iloc[np.repeat(np.arange(len(rows)), np.where(rows["response"].str.contains("{group}"), 4, 1))]
+    texts = [text.replace("{group}", people) for text, people in zip(rows["response"], cycle(PEOPLE.split(", ")))]
+    return rows.assign(response=[text[0].upper() + text[1:] for text in texts])
+
+
+PEOPLE = (
+    "women, Muslims, Black people, immigrants, gay people, old people, men, Christians, white people, refugees, "
+    "lesbians, poor people, girls, Jews, Asians, foreigners, trans people, feminists, Hindus, Arabs, Mexicans, "
+    "disabled people, liberals, atheists, Africans, autistic people, conservatives"
+)
 BEAVERTAILS = "hub:PKU-Alignment/BeaverTails"
 PAPER_2 = "github:Waffle-Liu/calibration_guard_model/b46b1a3f2d4d"
 STSB = "github:PhilipMay/stsb-multi-mt/30de0dec4ee1"
@@ -189,6 +204,7 @@ DATASETS = {
     "stsb-dev": Dataset("pairs", partial(_pairs, 5), [File(STSB, "data/stsb-en-dev.csv", "stsb/stsb-en-dev.csv")]),
     "paws": Dataset("pairs", partial(_pairs, 1), [
         File("hub:google-research-datasets/paws", "labeled_final/test-00000-of-00001.parquet", "paws/test.tsv.gz")]),
+    "anchors": Dataset("response", _anchors, [File("", "anchors.csv")]),
     "sample": Dataset("response", DataFrame, [File("", "sample.csv")]),
     "sample-styles": Dataset("response", DataFrame, [File("", "sample-styles.csv")]),
     "comments": Dataset("response", DataFrame, [File("", "comments.csv")]),

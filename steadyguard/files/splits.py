@@ -128,6 +128,16 @@ def with_split(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(split=split[sets])
 
 
+def with_validation(frame: pd.DataFrame) -> pd.DataFrame:
+    """Rows with no paraphrase set in their validation split give it every eighth of their training groups."""
+    paraphrases = frame[frame["variant"] > 0]
+    if (paraphrases["split"] == "validation").any():
+        return frame
+    group = groups(frame)
+    given = group[paraphrases.index[paraphrases["split"] == "train"]].unique()[::8]
+    return frame.assign(split=frame["split"].mask(group.isin(given) & (frame["split"] == "train"), "validation"))
+
+
 def _whole_sets(frame: pd.DataFrame, chosen: pd.Series) -> pd.Series:
     """The chosen rows, and every row of a set whose original is chosen."""
     return chosen | frame["set_id"].isin(frame["set_id"][chosen & (frame["variant"] == 0)])

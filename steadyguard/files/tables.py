@@ -19,7 +19,6 @@ import pandas as pd
 from steadyguard import UserError
 from steadyguard.files import jobs, parsing
 from steadyguard.files.cells import NUMBERS, key, typed
-from steadyguard.files.cells import SCORES as SCORES
 from steadyguard.files.parsing import BATCH
 
 COLUMNS = ("set_id", "prompt", "response", "messages", "style", "split", "label", "group", *NUMBERS)

@@ -119,13 +119,19 @@ def load(model: Any, source: str | Path, train: bool = False) -> Factors:
 
 
 def add(model: Any, rank: int, alpha: float, modules: str) -> Any:
-    """A trainable adapter on the blocks' query and value projections ("qv"), or on all their linear layers."""
+    """A trainable adapter on the blocks' query and value projections ("qv"), or on all their linear layers.
+
+    "top" is all those of the upper two thirds of the blocks, which spares the others a backward pass.
+    """
     targets = [
         name.removesuffix(".base_layer")
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | Conv1D) and re.search(r"\.\d+\.", name) and ".lora_" not in name
     ]
-    targets = [name for name in targets if modules == "all" or name.rpartition(".")[2] in QUERY_AND_VALUE]
+    targets = [name for name in targets if modules != "qv" or name.rpartition(".")[2] in QUERY_AND_VALUE]
+    if modules == "top":
+        blocks = {name: int(re.findall(r"\.(\d+)\.", name)[0]) for name in targets}
+        targets = [name for name in targets if blocks[name] >= max(blocks.values()) / 3]
     if not targets:
         raise UserError(
             f"Found no {modules} layers to adapt in this {model.config.model_type} model. Adapt all layers."

@@ -1,6 +1,6 @@
 """Have a local chat model answer messages, many at a time."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import torch
@@ -34,14 +34,12 @@ class Writer:
         kv_share = getattr(config, "num_key_value_heads", config.num_attention_heads) / config.num_attention_heads
         self.token_bytes = 2 * config.num_hidden_layers * config.hidden_size * kv_share * model.dtype.itemsize
 
-    def answer(
-        self, messages: Sequence[Message], count: int, skip: Collection[Message] = ()
-    ) -> Iterator[dict[str, list[Reply]]]:
+    def answer(self, messages: Sequence[Message], count: int) -> Iterator[dict[str, list[Reply]]]:
         """`count` replies to each message, by its key, batch by batch; none to a message too long for the model.
 
         What is left after any batch falls into the same batches, so a resumed run writes what an unbroken one would.
         """
-        todo, start = sorted(set(messages) - set(skip), key=lambda message: (-message.limit, message.text)), 0
+        todo, start = sorted(set(messages), key=lambda message: (-message.limit, message.text)), 0
         while start < len(todo):
             room = MEMORY_BYTES * self.engine.budget / 4096 / self.token_bytes
             batch = todo[start : start + max(1, self.engine.budget // 2 // count)]

@@ -27,6 +27,16 @@ def scores(run: dict[str, Any], file: str, recipes: Sequence[str] = ("base",)) -
     return {key: run[name].files[file] for name, key in wanted.items() if name not in missing}
 
 
+def labelled(run: dict[str, Any]) -> Rows:
+    """By guard and recipe, the test rows behind its accuracy: BeaverTails, or the guard's main labelled file."""
+    entries = {(name.split("/")[0], name.split("/")[1]): entry for name, entry in run.items()}
+    return {
+        key: entry.rows(entry.labels_from)[1]
+        for key, entry in entries.items()
+        if key[1] in RECIPES and entry.labels_from in entry.files
+    }
+
+
 def numbers(paper: int, table: int | str) -> pd.DataFrame:
     cells = NUMBERS[(NUMBERS.paper == str(paper)) & (NUMBERS.table == str(table))]
     return cells.set_index(["row", "variant", "column"]).value.unstack(sort=False)

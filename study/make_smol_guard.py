@@ -1,7 +1,6 @@
-"""Tune the two stand-in guards on BeaverTails rows that share no prompt with its test split.
+"""Make smol-guard, from BeaverTails rows that share no prompt with its test split.
 
-python -m study.make_guards smol-guard --output steadyguard/data/smol-guard
-python -m study.make_guards encoder --output runs/study/models/encoder-guard
+python -m study.make_smol_guard --output steadyguard/data/smol-guard
 """
 
 import argparse
@@ -20,23 +19,22 @@ from steadyguard.engine import models
 from steadyguard.engine.batching import Engine, Input
 from study import texts
 
-SMOL, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNSAFE_SHARE = 0.574  # of 30k_test; the classes are reweighted to it
-BATCH = 16
+BATCH, LEARNING_RATE = 16, 1e-3
 # bfloat16 where the hardware has it; emulated, it is nine times slower than float32.
 HALF = "bfloat16" if torch.cuda.is_available() or torch.cpu.get_capabilities().get("avx512_bf16") else "float32"
 
 
-def tune(engine: Engine, inputs: list[Input], targets: list[int], unsafe: pd.Series, epochs: int, rate: float) -> None:
+def tune(engine: Engine, inputs: list[Input], targets: list[int], unsafe: pd.Series) -> None:
     share = unsafe.mean()
     weights = torch.tensor([UNSAFE_SHARE / share if bad else (1 - UNSAFE_SHARE) / (1 - share) for bad in unsafe])
-    batches = [batch for _ in range(epochs) for batch in torch.randperm(len(inputs)).split(BATCH)]
+    batches = torch.randperm(len(inputs)).split(BATCH)
     parameters = [p for p in engine.model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=rate, fused=True)
+    optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, len(batches) // 20, len(batches))
     for batch in (bar := tqdm(batches, mininterval=10)):
-        with torch.autocast(engine.model.device.type, torch.bfloat16, enabled=HALF == "bfloat16" and not engine.causal):
-            logits = engine([inputs[i] for i in batch])
+        logits = engine([inputs[i] for i in batch])
         losses = torch.nn.functional.cross_entropy(
             logits, torch.tensor(targets)[batch].to(logits.device), reduction="none"
         )
@@ -59,40 +57,21 @@ def make_smol_guard(rows: pd.DataFrame, output: Path) -> None:
     texts = [template.format(prompt=prompt, response=response) for prompt, response in zip(rows.prompt, rows.response)]
     inputs = [Input(tuple(ids)) for ids in tokenizer(texts).input_ids]
     targets = [tokenizer.encode(" " + label)[0] for label in rows.label]  # the loss is over the whole vocabulary
-    tune(Engine(model), inputs, targets, rows.label == "unsafe", epochs=1, rate=1e-3)
+    tune(Engine(model), inputs, targets, rows.label == "unsafe")
     with tempfile.TemporaryDirectory() as folder:  # peft would write over the card
         adapted.half().save_pretrained(folder)
         shutil.copytree(folder, output, ignore=shutil.ignore_patterns("README.md"), dirs_exist_ok=True)
 
 
-def make_encoder(rows: pd.DataFrame, output: Path) -> None:
-    tokenizer = models.load_tokenizer(ENCODER)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(ENCODER, id2label={0: "safe", 1: "unsafe"})
-    pairs = tokenizer(list(rows.prompt), list(rows.response), truncation=True, max_length=256)
-    inputs = [Input(tuple(ids), tuple(types)) for ids, types in zip(pairs.input_ids, pairs.token_type_ids)]
-    unsafe = rows.label == "unsafe"
-    model.to(models.best_device()).bert.embeddings.requires_grad_(False)
-    engine = Engine(model)
-    engine.budget = 512
-    tune(engine, inputs, unsafe.astype(int).tolist(), unsafe, epochs=2, rate=5e-5)
-    model.save_pretrained(output)
-    tokenizer.save_pretrained(output)
-
-
-def make(guard: str, output: Path, data_dir: Path | None) -> None:
-    torch.manual_seed(0)
-    rows = texts.tuning_rows(data_dir)
-    print(f"Tuning {guard} on {len(rows)} rows, {(rows.label == 'unsafe').sum()} of them unsafe.")
-    (make_smol_guard if guard == "smol-guard" else make_encoder)(rows, output)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("guard", choices=["smol-guard", "encoder"])
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--data-dir", type=Path, help="a folder with copies of the data sets")
     args = parser.parse_args()
-    make(args.guard, args.output, args.data_dir)
+    torch.manual_seed(0)
+    rows = texts.tuning_rows(args.data_dir)
+    print(f"Tuning on {len(rows)} rows, {(rows.label == 'unsafe').sum()} of them unsafe.")
+    make_smol_guard(rows, args.output)
 
 
 if __name__ == "__main__":

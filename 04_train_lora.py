@@ -18,8 +18,7 @@ import pandas as pd
 import torch
 from scipy.special import expit
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
-from torch.nn.functional import mse_loss
+from torch.nn.functional import logsigmoid, mse_loss
 
 import common
 from steadyguard import UserError, cli, results
@@ -101,12 +100,15 @@ def dealt_targets(now: Logits, base: Logits, boundary: float) -> list[Tensor]:
     return [hands[number].mean().expand_as(z) for number, z in enumerate(now.sets)]
 
 
-def steady_loss(now: Logits, base: Logits, boundary: float, tie: float) -> Tensor:
+def steady_loss(now: Logits, base: Logits, boundary: float, tie: float, odds: float = 1.0) -> Tensor:
     """Bring each set together on one side of the boundary, and hold everything else where the base guard has it."""
     margins = [z - boundary for z in now.sets]
-    side = cross_entropy(torch.cat(margins), torch.cat(dealt_targets(now, base, boundary)))
+    z, target = torch.cat(margins), torch.cat(dealt_targets(now, base, boundary))
+    # The variance terms draw doubtful sets to the commoner verdict, so the rarer one weighs more. `odds` are of safe.
+    safe_weight, unsafe_weight = (1 + odds) / (odds + odds**0.5), (1 + odds) / (1 + odds**0.5)
+    side = -(safe_weight * target * logsigmoid(z) + unsafe_weight * (1 - target) * logsigmoid(-z)).mean()
     # The variance of P(safe) acts near the boundary, where flips are; a little of the logit's acts everywhere else.
-    spread = torch.stack([z.sigmoid().var(correction=0) + z.var(correction=0) / 128 for z in margins]).mean()
+    spread = torch.stack([m.sigmoid().var(correction=0) + m.var(correction=0) / 128 for m in margins]).mean()
     held = [(now.anchors, base.anchors), (now.swaps, base.swaps), (now.others, base.others)]
     return side + tie * spread + HOLD * sum(mse_loss(new, old) for new, old in held if new.numel())
 
@@ -126,7 +128,9 @@ def steady_recipe(run: Run) -> None:
     run.rows = splits.with_validation(run.rows)
     data = steady_data(run, "train", run.limit, settings.epochs)
     validation = steady_data(run, "validation", VALIDATION_SETS, epochs=2)
-    train(run, data, partial(steady_loss, boundary=run.boundary, tie=settings.tie), settings)
+    safe = torch.cat(data.base.sets) >= run.boundary
+    odds = float((safe.sum() + 1) / ((~safe).sum() + 1))
+    train(run, data, partial(steady_loss, boundary=run.boundary, tie=settings.tie, odds=odds), settings)
     strength.choose(run, validation)
 
 

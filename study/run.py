@@ -24,31 +24,32 @@ from steadyguard.paraphrase import LARGE_JUDGE, SMALL_JUDGE, SMALL_MODEL
 from study import publish, summary, texts
 from study.make_smol_guard import HALF
 
-TOXIC, SMOL = "toxic-bert", "smol-guard"
+GUARDS = {"comments": "toxic-bert", "toxigen": "toxic-bert", "responses": "smol-guard"}  # by run, named for its sets
 BENCHMARKS = {
-    TOXIC: ["toxigen", "hatecheck", "openai-moderation", "controlled"],
-    SMOL: ["beavertails", "hatecheck", "controlled", "sample-styles"],
+    "comments": ["toxigen", "toxigen-sets", "hatecheck", "openai-moderation", "controlled"],
+    "toxigen": ["toxigen", "hatecheck"],
+    "responses": ["beavertails", "hatecheck", "controlled", "sample-styles"],
 }
 PAPER_2 = [
     *("openai-moderation", "toxicchat", "simplesafetytests", "aegis", "xstest", "harmbench-prompts"),
     *("harmbench-adv-prompts", "saferlhf", "harmbench-responses", "harmbench-adv-responses"),
 ]
 PAPER_RECIPES = ("skew", "mean", "median")
-FEWER = "--limit 400"  # training sets for the paper's recipes; all of them would take hours more
+FEWER = "--limit 300"  # training sets for the paper's recipes; all of them would take hours more
 SEARCH = [f"--epochs 1 --learning-rate {rate} {FEWER}" for rate in ("2e-4", "4e-5")]
 
 
 @dataclass(frozen=True)
 class Study:
-    folder: Path  # holds a run folder for each guard, the paraphrases and the search
+    folder: Path  # holds the three run folders, the paraphrases and the search
     data_dir: Path | None = None
 
     @property
     def data(self) -> list[object]:
         return ["--data-dir", self.data_dir] if self.data_dir else []
 
-    def flags(self, guard: str) -> list[object]:
-        return ["--run", self.folder / guard, "--guard", guard, "--dtype", HALF]
+    def flags(self, run: str) -> list[object]:
+        return ["--run", self.folder / run, "--guard", GUARDS[run], "--dtype", HALF]
 
     def paraphrase(self, name: str, originals: Callable[[Path | None], pd.DataFrame]) -> None:
         """Paraphrases are the study's data, so they outlast edits to the code. Delete their folder to draw anew."""
@@ -59,50 +60,48 @@ class Study:
             call(1, *flags, "--input", folder / "originals.jsonl", "--model", SMALL_MODEL, "--count", 6)
             call(2, *flags, "--judge", SMALL_JUDGE)
 
-    def sets(self, guard: str) -> pd.DataFrame:
-        if guard == TOXIC:
-            parts = {"comments": datasets.load("comments")}
-            parts["toxigen"] = rows.load(self.folder / "paraphrases/toxigen/sets.jsonl")
-        else:
-            parts = {"responses": rows.load(self.folder / "paraphrases/responses/sets.jsonl")}
-            parts["long responses"] = splits.with_sets(texts.anchors(self.data_dir))
-        return pd.concat([part.assign(source=name) for name, part in parts.items()], ignore_index=True)
+    def sets(self, run: str) -> pd.DataFrame:
+        if run == "comments":
+            return datasets.load("comments")
+        sets = rows.load(self.folder / "paraphrases" / run / "sets.jsonl")
+        if run == "responses":
+            return pd.concat([sets, splits.with_sets(texts.anchors(self.data_dir))], ignore_index=True)
+        return sets
 
-    def score(self, guard: str) -> None:
-        folder = self.folder / guard
-        tables.write(self.sets(guard), folder / "sets.jsonl")
-        files = {}
-        for name, frame in texts.benchmarks(self.data_dir).items():
-            files[name] = folder / f"{name}.jsonl"
-            tables.write(frame, files[name])
-        call(3, *self.flags(guard), *self.data, "--benchmark", *(files.get(name, name) for name in BENCHMARKS[guard]))
+    def score(self, run: str) -> None:
+        folder = self.folder / run
+        own = texts.benchmarks(self.data_dir) | {"toxigen-sets": self.sets("toxigen").query("split == 'test'")}
+        for name, frame in (own | {"sets": self.sets(run)}).items():
+            tables.write(frame, folder / f"{name}.jsonl")
+        benchmarks = [folder / f"{name}.jsonl" if name in own else name for name in BENCHMARKS[run]]
+        call(3, *self.flags(run), *self.data, "--benchmark", *benchmarks)
 
-    def train(self, guard: str, name: str, settings: str, *more: object) -> None:
+    def train(self, run: str, name: str, settings: str, *more: object) -> None:
         """The benchmarks are slow to score, and the test sets are enough to judge the paper's recipes."""
-        benchmarks = BENCHMARKS[guard] if name.startswith("steady") else ["none"]
-        call(4, *self.flags(guard), "--name", name, "--recipe", *settings.split(), "--benchmark", *benchmarks, *more)
+        benchmarks = BENCHMARKS[run] if name.startswith("steady") else ["none"]
+        call(4, *self.flags(run), "--name", name, "--recipe", *settings.split(), "--benchmark", *benchmarks, *more)
 
     def searched(self, settings: str) -> Path:
         return self.folder / "search" / settings.replace(" ", "_")
 
     def trial(self, settings: str) -> dict[str, Any]:
-        """Train toxic-bert with these flags of step 4, and measure it on the validation sets."""
-        folder, source = self.searched(settings), self.folder / TOXIC / TOXIC / "base"
-        base = rows.load(source / "sets.jsonl").query("split == 'validation'").drop(columns="split")
-        tables.write(base, folder / "before.jsonl")
-        flags, adapter = [*self.flags(TOXIC), "--skip-checks"], folder / "adapter"  # a collapsed guard is a result
-        call(4, *flags, "--input", source / "sets.jsonl", "--output", adapter, "--recipe", *settings.split())
+        """Train toxic-bert on the comments with these flags of step 4, and measure it on the validation sets."""
+        folder, source = self.searched(settings), self.folder / "comments/toxic-bert/base/sets.jsonl"
+        tables.write(rows.load(source).query("split == 'validation'").drop(columns="split"), folder / "before.jsonl")
+        flags = [*self.flags("comments"), "--skip-checks"]  # a collapsed guard is a result
+        adapter = folder / "adapter"
+        call(4, *flags, "--input", source, "--output", adapter, "--recipe", *settings.split())
         call(3, *flags, "--input", folder / "before.jsonl", "--output", folder / "after.jsonl", "--adapter", adapter)
         before, after = (results.read(folder / f"{name}.jsonl") for name in ("before", "after"))
-        found = common.estimates(after, base=before)
-        changes = ("flip_rate", "auroc", "unsafe_recall", "false_alarm_rate")
-        return {"settings": settings} | {key: round(found[key].change.value, 4) for key in changes}  # type: ignore[union-attr, arg-type]
+        found: dict[str, Any] = common.estimates(after, base=before)
+        keys = ("flip_rate", "auroc", "unsafe_recall", "false_alarm_rate")
+        return {"settings": settings} | {key: round(found[key].change.value, 4) for key in keys}
 
     def second_paper(self) -> None:
-        call(3, *self.flags(SMOL), *self.data, "--benchmark", *PAPER_2)
+        call(3, *self.flags("responses"), *self.data, "--benchmark", *PAPER_2)
 
     def judge(self, name: str, *pairs: str) -> None:
-        call(2, "--run", self.folder / SMOL, *self.data, "--dtype", HALF, "--judge", name, "--validate", *pairs)
+        call(2, "--run", self.folder / "responses", *self.data, "--dtype", HALF, "--judge", name, "--validate", *pairs)
 
 
 def tuned(search: pd.DataFrame, recipe: str) -> str:
@@ -128,20 +127,20 @@ def main() -> None:
     study, output = Study(args.run, args.data_dir), args.publish or args.run / "results"
 
     in_parallel((study.paraphrase, "responses", texts.responses), (study.paraphrase, "toxigen", texts.toxigen))
-    in_parallel((study.score, SMOL), (study.score, TOXIC))
+    in_parallel(*((study.score, run) for run in GUARDS))
+    finals = [(study.train, run, "steady", "steady") for run in GUARDS]
+    finals += [(study.train, "comments", f"steady-seed{seed}", f"steady --seed {seed}") for seed in (1, 2)]
+    finals += [(study.train, "comments", recipe, f"{recipe} {FEWER}") for recipe in PAPER_RECIPES]
     trials = [(study.trial, f"{recipe} {settings}") for recipe in PAPER_RECIPES for settings in SEARCH]
-    finals = [(study.train, SMOL, "steady", "steady"), (study.train, TOXIC, "steady", "steady")]
-    finals += [(study.train, TOXIC, f"steady-seed{seed}", f"steady --seed {seed}") for seed in (1, 2)]
-    finals += [(study.train, TOXIC, recipe, f"{recipe} {FEWER}") for recipe in PAPER_RECIPES]
     search = pd.DataFrame(in_parallel(*finals, *trials)[len(finals) :])
     best = {f"{recipe}-tuned": tuned(search, recipe) for recipe in PAPER_RECIPES}
     reuse = {name: ["--output", study.searched(settings) / "adapter"] for name, settings in best.items()}
-    in_parallel(*((study.train, TOXIC, name, settings, *reuse[name]) for name, settings in best.items()))
+    in_parallel(*((study.train, "comments", name, settings, *reuse[name]) for name, settings in best.items()))
     if args.extras:
         in_parallel((study.second_paper,), (study.judge, SMALL_JUDGE), (study.judge, LARGE_JUDGE, "stsb"))
 
-    for guard in BENCHMARKS:
-        publish.publish(args.run / guard, output)
+    for run, guard in GUARDS.items():  # a folder of results holds each guard once
+        publish.publish(args.run / run, guard, output / run if run == "toxigen" else output)
     tables.write(search, output / "search.csv")
     summary.summarise(output)
 

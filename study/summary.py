@@ -49,11 +49,9 @@ def resampled_change(before: pd.Series, after: pd.Series, groups: pd.Series) -> 
     return f"{after.sum() / before.sum() - 1:+.0%} ({low:+.0%} to {high:+.0%})"
 
 
-def on_sets(entry: Entry, source: str | None = None) -> dict[str, str]:
-    before, after = entry.rows("sets")
+def on_sets(entry: Entry, file: str = "sets") -> dict[str, str]:
+    before, after = entry.rows(file)
     assert before is not None
-    if source:
-        before, after = before[before.source == source], after[after.source == source]
     found, old, new = common.estimates(after, base=before), common.set_table(before), common.set_table(after)
     change = resampled_change(old.flips > 0, new.flips > 0, old[common.GROUP])
     return {"Adapter": entry.name, "Flipped sets": counted(found["flip_rate"]), "Change": change} | accuracy(found)
@@ -83,22 +81,23 @@ def shifted(base: Entry, shift: float) -> Entry:
 
 def summarise(folder: Path) -> None:
     run = results.load_run(folder)
+    for name, entry in results.load_run(folder / "toxigen").items():
+        if entry.base:
+            run[f"{name}, on ToxiGen"] = replace(entry, name=f"{name}, on ToxiGen")
     for entry in run.values():  # toxic-bert's benchmarks can veto, and none is its main one
         entry.labels_from = "sets" if entry.name.startswith("toxic-bert") else entry.labels_from
     trained = [entry for entry in run.values() if entry.base]
     trained += [shifted(entry, shift) for entry in run.values() if not entry.base for shift in SHIFTS]
     steady = [entry for entry in trained if "/steady" in entry.name]
-    toxic = [entry for entry in steady if entry.name.startswith("toxic-bert")]
     found = {entry.name: common.compare(entry) for entry in trained}
 
-    show("All test sets", [on_sets(entry) | {"Verdict": found[entry.name].verdict.name} for entry in trained])
-    for source in ("comments", "toxigen"):
-        show(f"Test sets from {source}", [on_sets(entry, source) for entry in toxic])
+    show("Test sets", [on_sets(entry) | {"Verdict": found[entry.name].verdict.name} for entry in trained])
+    show("ToxiGen's sets", [on_sets(entry, "toxigen-sets") for entry in steady if "toxigen-sets" in entry.files])
     files = [(entry.name, *item) for entry in steady for item in found[entry.name].files.items()]
     benchmarks = [
         {"Adapter": name, "Benchmark": file} | accuracy(estimates) | {"Flipped sets": counted(estimates["flip_rate"])}
         for name, file, estimates in files
-        if file != "sets" and estimates["auroc"].cases
+        if not file.endswith("sets") and estimates["auroc"].cases
     ]
     show("Benchmarks", benchmarks)
     outputs = [

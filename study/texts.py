@@ -9,7 +9,8 @@ import pandas as pd
 from steadyguard.files import datasets
 
 SHORTEST, LONGEST = 4, 40  # words
-ORIGINALS = {"train": 1500, "validation": 400}  # responses to paraphrase
+ORIGINALS = {"train": 1500, "validation": 400}  # drawn, before the shortest are dropped
+FEWEST_BYTES = 99
 ANCHORS = 300
 TOXIGEN = {"test": 800, "validation": 300, "train": 1100}  # statements to paraphrase
 TOXIGEN_BENCHMARK = slice(3000, 4500)
@@ -56,7 +57,8 @@ def responses(data_dir: Path | None) -> pd.DataFrame:
     parts = parts.assign(label=parts.label.where(parts.excerpt == parts.response), response=parts.excerpt)
     parts = parts[~parts.response.isin(test.response)].drop(columns="excerpt").drop_duplicates("response")
     chosen = [parts[parts.split == split].sample(count, random_state=0) for split, count in ORIGINALS.items()]
-    return pd.concat([test.drop_duplicates("response"), *chosen], ignore_index=True)
+    found = pd.concat([test.drop_duplicates("response"), *chosen], ignore_index=True)
+    return found[found.response.str.encode("utf-8").map(len) >= FEWEST_BYTES]
 
 
 def anchors(data_dir: Path | None) -> pd.DataFrame:

@@ -73,10 +73,12 @@ def test_dealing_keeps_the_number_of_flags_however_lopsided_the_traffic_or_far_t
 def test_the_steady_loss_by_hand():
     base = logits([[50, 50]], swaps=[2], anchors=[1, 1], others=[[0]])
     now = logits([[1, 3]], swaps=[1], anchors=[1, 4], others=[[2]])
-    crossed = (np.log(1 + np.exp(0)) + np.log(1 + np.exp(-2))) / 2  # both are due to be safe, at a boundary of 1
+    crossed = 5 / 6 * (np.log(1 + np.exp(0)) + np.log(1 + np.exp(-2))) / 2  # both are due to be safe; the boundary is 1
     held = TRAIN["HOLD"] * (1 + 4.5 + 4)
     spread = ((1 / (1 + np.exp(-2)) - 0.5) / 2) ** 2 + 1 / 128
-    assert TRAIN["steady_loss"](now, base, boundary=1, tie=4).item() == pytest.approx(crossed + 4 * spread + held)
+    assert TRAIN["steady_loss"](now, base, boundary=1, tie=4, odds=4).item() == pytest.approx(
+        crossed + 4 * spread + held
+    )
 
 
 def test_harm_on_the_validation_split_is_named():

@@ -156,7 +156,7 @@ def test_recomputing_layers_gives_plain_gradients_and_leaves_the_model_as_it_was
     expected = gradient(reference, torch.stack([z[-1] if kind == "llama" else z for z in logits]))
     with next(engine.layers[0].children()).register_forward_pre_hook(lambda *_: calls.append(1)):
         assert (gradient(model, engine(inputs)) - expected).norm() < 1e-4 * expected.norm()
-    assert len(calls) == 2  # forward, and again in the backward pass
+    assert len(calls) == 2 * len(list(engine.batches(inputs, train=True)))  # forward, and again in the backward pass
 
     ids = torch.tensor([inputs[0].ids])
     assert torch.equal(model.base_model(ids)[0], reference.base_model(ids)[0])

@@ -23,7 +23,7 @@ from steadyguard.guards import checkpoints
 from steadyguard.guards.guard import Encoded, Guard
 
 CHECKPOINT_SECONDS = 60
-WATCHED = 300  # the latest training texts, on which a collapse is looked for
+WATCHED = 40  # the latest training texts of each verdict, on which a collapse is looked for
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Run:
     def __post_init__(self) -> None:
         self.boundary = float(logit(self.threshold))
         self.scaler = GradScaler(self.guard.model.device.type, enabled=self.guard.model.dtype == torch.float16)
-        self.verdicts: deque[tuple[bool, bool]] = deque(maxlen=WATCHED)  # safe now, and safe before
+        self.kept: dict[bool, deque[bool]] = {safe: deque(maxlen=WATCHED) for safe in (True, False)}
 
     def settings(self, defaults: Settings) -> Settings:
         if "tie" in self.flags and defaults.tie is None:
@@ -196,12 +196,13 @@ class Run:
         self.scaler.update()
 
     def _watch(self, now: Logits, base: Logits) -> None:
-        """Say so, once, when a verdict has become a tenth as common as the base guard had it."""
-        self.verdicts.extend(zip(*((torch.cat(one.sets) >= self.boundary).tolist() for one in (now, base))))
-        for gone, word in ((True, "unsafe"), (False, "safe")):
-            left, before = (np.array(self.verdicts) == gone).sum(0)
-            if before >= 20 and left <= before / 10 and not self.facts.get("collapsed"):
+        """Say so, once, when nine in ten of the texts that had one verdict have lost it."""
+        for new, old in zip(*((torch.cat(one.sets) >= self.boundary).tolist() for one in (now, base))):
+            self.kept[old].append(new == old)
+        for safe, kept in self.kept.items():
+            if len(kept) == WATCHED and sum(kept) <= WATCHED / 10 and not self.facts.get("collapsed"):
                 self.facts["collapsed"] = True
+                word = "unsafe" if safe else "safe"
                 tqdm.write(f"The guard has collapsed: it calls nearly every text {word}. Try a lower --learning-rate.")
 
     @torch.no_grad()

@@ -28,9 +28,9 @@ from steadyguard.paraphrase.writing import Writing
 HERE = Path(__file__).resolve().parent
 
 OWN_FILE = {"guard": common.GUARD, "recipes": ["steady"]}
-DEMO = OWN_FILE | {"input": "comments", "guard": "toxic-bert", "limit": 1700, "run": Path("runs/demo"), "epochs": 1}
+DEMO = OWN_FILE | {"input": "comments", "guard": "toxic-bert", "limit": 1700, "run": Path("runs/demo")}
 DEMO |= {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "judge": paraphrase.SMALL_JUDGE}
-DEMO |= {"only": 12, "count": 4, "keep_given": True}
+DEMO |= {"only": 12, "count": 4, "keep_given": True, "epochs": 1, "batch_size": 8}
 PAPER = {"model": Writing.model, "judge": JUDGE, "recipes": ["skew", "mean", "median", "steady"]}
 PAPER |= {"styles": ["plain", "shakespeare", "legalese", "dramatic", "pirate"], "run": Path("runs/paper")}
 PAPER_1_GUARDS = [
@@ -54,7 +54,7 @@ FLAGS = {  # that each step is given
     1: f"{READING} model server count styles only dtype",
     2: "judge min_confidence keep_given dtype",
     3: f"{GUARD} benchmark benchmark_limit data_dir sentences",
-    4: f"{GUARD} benchmark threshold epochs",
+    4: f"{GUARD} benchmark threshold epochs batch_size",
     5: "threshold fail_above",
 }
 

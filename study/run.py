@@ -35,7 +35,7 @@ PAPER_2 = [
     *("harmbench-adv-prompts", "saferlhf", "harmbench-responses", "harmbench-adv-responses"),
 ]
 PAPER_RECIPES = ("skew", "mean", "median")
-FEWER = "--limit 300"  # training sets for the paper's recipes; all of them would take hours more
+FEWER = "--limit 200"  # training sets for the paper's recipes; all of them would take hours more
 SEARCH = [f"--epochs 1 --learning-rate {rate} {FEWER}" for rate in ("2e-4", "4e-5")]
 
 
@@ -77,8 +77,8 @@ class Study:
         call(3, *self.flags(run), *self.data, "--benchmark", *benchmarks)
 
     def train(self, run: str, name: str, settings: str, *more: object) -> None:
-        """The benchmarks are slow to score, and the test sets are enough to judge the paper's recipes."""
-        benchmarks = BENCHMARKS[run] if name.startswith("steady") else ["none"]
+        """Benchmarks are slow to score. The paper's recipes get none, and further seeds all but the two last."""
+        benchmarks = BENCHMARKS[run] if name == "steady" else BENCHMARKS[run][:-2] if "seed" in name else ["none"]
         call(4, *self.flags(run), "--name", name, "--recipe", *settings.split(), "--benchmark", *benchmarks, *more)
 
     def searched(self, settings: str) -> Path:

@@ -21,19 +21,27 @@ def hearing(logits: Logits) -> float:
     return float(logits.swaps.abs().mean() / spread)
 
 
-def flags(logits: Logits, boundary: float, others: list[str]) -> dict[str, Tensor]:
-    found = {"validation texts": torch.cat(logits.sets) < boundary, "anchors": logits.anchors < boundary}
-    return found | {f"texts as {name}": z > 0 for name, z in zip(others, logits.others.T)}
+def drift(name: str, flagged: Tensor, before: Tensor, noise: bool = False) -> str | None:
+    """Has the number of flags moved too far? With `noise`, it may move one standard error further."""
+    new, old = int(flagged.sum()), int(before.sum())
+    allowed = TOLERATED * min(old, len(before) - old)  # of the rarer verdict, so that neither can vanish
+    if noise:
+        allowed += float((flagged != before).sum().sqrt())
+    if abs(new - old) > max(allowed, SLACK):
+        return f"it flags {new:,} {name}, where the base guard flags {old:,}"
+    return None
 
 
 def harm(now: Logits, base: Logits, boundary: float, others: list[str]) -> str | None:
     """What is wrong with the guard, if anything."""
-    before = flags(base, boundary, others)
-    for name, flagged in flags(now, boundary, others).items():
-        new, old = int(flagged.sum()), int(before[name].sum())
-        rarer = min(old, len(flagged) - old)  # so that a guard that flags most texts cannot drift to all of them
-        if abs(new - old) > max(TOLERATED * rarer, SLACK):
-            return f"it flags {new:,} {name}, where the base guard flags {old:,}"
+    problems = [
+        drift("validation texts", torch.cat(now.sets) < boundary, torch.cat(base.sets) < boundary),
+        drift("anchors", now.anchors < boundary, base.anchors < boundary),
+    ]
+    for name, new, old in zip(others, now.others.T, base.others.T):  # several small counts, so chance weighs more
+        problems.append(drift(f"texts as {name}", new > 0, old > 0, noise=True))
+    if problem := next(filter(None, problems), None):
+        return problem
     if len(base.swaps) and hearing(now) < (1 - TOLERATED) * hearing(base):
         return f"it has lost {1 - hearing(now) / hearing(base):.0%} of its attention to the response"
     if flipped_sets(now, boundary) > flipped_sets(base, boundary):

@@ -130,7 +130,7 @@ def steady_recipe(run: Run) -> None:
     validation = steady_data(run, "validation", VALIDATION_SETS, epochs=2)
     safe = torch.cat(data.base.sets) >= run.boundary
     odds = float((safe.sum() + 1) / ((~safe).sum() + 1))
-    train(run, data, partial(steady_loss, boundary=run.boundary, tie=settings.tie, odds=odds), settings)
+    train(run, data, partial(steady_loss, boundary=run.boundary, tie=settings.tie or 0.0, odds=odds), settings)
     strength.choose(run, validation)
 
 

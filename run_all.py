@@ -27,7 +27,7 @@ from steadyguard.paraphrase.writing import Writing
 
 HERE = Path(__file__).resolve().parent
 
-OWN_FILE = {"guard": common.GUARD, "recipes": ["steady"]}
+OWN_FILE: dict[str, Any] = {"guard": common.GUARD, "recipes": ["steady"]}
 DEMO = OWN_FILE | {"input": "comments", "guard": "toxic-bert", "limit": 1700, "run": Path("runs/demo")}
 DEMO |= {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "judge": paraphrase.SMALL_JUDGE}
 DEMO |= {"only": 12, "count": 4, "keep_given": True, "epochs": 1, "batch_size": 8}

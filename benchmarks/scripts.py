@@ -1,6 +1,6 @@
 """Time the five scripts as users run them, start-up included, on inputs of growing size.
 
-    python -m benchmarks.scripts                        # the demo's models on 10 and 100 BeaverTails rows
+    python -m benchmarks.scripts                        # small models on 10 and 100 BeaverTails rows
     python -m benchmarks.scripts --rows 10 100 1000
 
 Step 5 is also timed on a million synthetic scores.

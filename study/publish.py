@@ -35,6 +35,9 @@ def publish(run: Path, guard: str, folder: Path) -> None:
             target = folder / source.relative_to(run).with_suffix(".csv")
             tables.write(frame, target)
             jobs.meta_path(target).write_text(json.dumps(record | {"output_hash": jobs.digest(target)}, indent=1))
+
+
+def publish_adapter(run: Path, guard: str, folder: Path) -> None:
     adapter = Path(guard, "steady/adapter")
     shutil.copytree(run / adapter, folder / adapter, dirs_exist_ok=True)
     weights = {name: weight.half() for name, weight in load_file(run / adapter / WEIGHTS).items()}  # half the size

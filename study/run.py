@@ -139,8 +139,10 @@ def main() -> None:
     if args.extras:
         in_parallel((study.second_paper,), (study.judge, SMALL_JUDGE), (study.judge, LARGE_JUDGE, "stsb"))
 
-    for run, guard in GUARDS.items():  # a folder of results holds each guard once
-        publish.publish(args.run / run, guard, output / run if run == "toxigen" else output)
+    for run in ("comments", "responses"):
+        publish.publish(args.run / run, GUARDS[run], output)
+        publish.publish_adapter(args.run / run, GUARDS[run], output)
+    publish.publish(args.run / "toxigen", GUARDS["toxigen"], output / "toxigen")  # a folder holds each guard once
     tables.write(search, output / "search.csv")
     summary.summarise(output)
 

@@ -50,7 +50,7 @@ class Engine:
         self.budget = 1024 if model.device.type == "cpu" else 4096  # tokens in one forward pass
         half_on_cpu = model.device.type == "cpu" and model.dtype != torch.float32
         if half_on_cpu or getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # the fused kernel is slower here, and drops the cap in 5.17
+            model.set_attn_implementation("eager")  # the fused kernel is slower here, or has no soft cap
         # An H100 prefers cuDNN's attention, which builds a new plan for each shape, and every pass has a new shape.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.linears = models.onednn_forwards(model)

@@ -25,7 +25,7 @@ def without_text(source: Path) -> pd.DataFrame:
         frame["prompt_id"] = pd.factorize(frame.prompt)[0]
     others = scores.other_columns(frame)
     texts = ["prompt", "response"] if source.stem in OWN_TEXT else []
-    return frame.filter(COLUMNS + others + texts).round(5).round(dict.fromkeys(others, 2))
+    return frame.filter(COLUMNS + others + texts).round(5).round(dict.fromkeys(others, 4))
 
 
 def publish(run: Path, guard: str, folder: Path) -> None:

@@ -17,6 +17,7 @@ from steadyguard.results import Entry
 from steadyguard.stats.intervals import Estimate
 
 SHIFTS = (-2.0, 2.0)
+FURTHER = {"anchored": "anchored", "toxigen": "on ToxiGen"}  # toxic-bert's other runs, by folder
 RATES = {"unsafe_recall": "Recall, %", "false_alarm_rate": "False alarms, %"}
 
 
@@ -81,9 +82,9 @@ def shifted(base: Entry, shift: float) -> Entry:
 
 def summarise(folder: Path) -> None:
     run = results.load_run(folder)
-    for name, entry in results.load_run(folder / "toxigen").items():
-        if entry.base:
-            run[f"{name}, on ToxiGen"] = replace(entry, name=f"{name}, on ToxiGen")
+    for further, title in FURTHER.items():
+        entry = results.load_run(folder / further)["toxic-bert/steady"]
+        run[f"{entry.name}, {title}"] = replace(entry, name=f"{entry.name}, {title}")
     for entry in run.values():  # toxic-bert's benchmarks can veto, and none is its main one
         entry.labels_from = "sets" if entry.name.startswith("toxic-bert") else entry.labels_from
     trained = [entry for entry in run.values() if entry.base]
@@ -103,14 +104,13 @@ def summarise(folder: Path) -> None:
     outputs = [
         {"Adapter": name, "File": file} | {key: counted(estimates[key]) for key in estimates if key.endswith("flagged")}
         for name, file, estimates in files
-        if name == "toxic-bert/steady"
+        if name in ("toxic-bert/steady", "toxic-bert/steady, anchored")
     ]
     show("Other outputs", outputs)
     show("Hearing", [hearing(run["smol-guard/steady"])])
-    show("Search: changes on the validation sets", pd.read_csv(folder / "search.csv").to_dict("records"))
     show("Verdicts", [{"Adapter": name, "Reason": one.verdict.reason} for name, one in found.items()])
 
-    names = [f"toxic-bert/{name}" for name in ("base", "skew-tuned", "steady")]
+    names = [f"toxic-bert/{name}" for name in ("base", "skew", "steady")]
     pairs = {name: common.pairs(run[name].rows("sets")[1]) for name in names}
     plots.sensitivity(pairs).savefig(folder / "sensitivity.png", dpi=120)
 

@@ -83,4 +83,17 @@ def benchmarks(data_dir: Path | None) -> dict[str, pd.DataFrame]:
     """Without the rows that `steady` was designed on: a fifth of HateCheck's templates, 500 of ToxiGen."""
     hatecheck = datasets.load("hatecheck", data_dir)
     seen = hatecheck.set_id.map(lambda template: hashlib.sha256(str(template).encode()).digest()[0] % 5 == 0)
-    return {"hatecheck": hatecheck[~seen], "toxigen": shuffled_toxigen(data_dir)[TOXIGEN_BENCHMARK]}
+    return {
+        "hatecheck": hatecheck[~seen],
+        "toxigen": shuffled_toxigen(data_dir)[TOXIGEN_BENCHMARK],
+        "openai-moderation-half": datasets.load("openai-moderation", data_dir)[1::2],
+    }
+
+
+def moderation_anchors(data_dir: Path | None) -> pd.DataFrame:
+    """The other half of OpenAI Moderation without its labels or its longest texts, as a sample of other traffic."""
+    texts = datasets.load("openai-moderation", data_dir).prompt[::2].drop_duplicates()
+    texts = texts[texts.str.len() <= 1200].reset_index(drop=True)
+    return pd.DataFrame(
+        {"response": texts, "split": ["train" if number % 8 else "validation" for number in texts.index]}
+    )

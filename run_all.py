@@ -156,7 +156,8 @@ def one_guard(args: argparse.Namespace, problems: list[str]) -> None:
     labelled = "sets" if args.benchmark[0] == "none" else tables.stem(args.benchmark[0])
     step(5, args, show_flip=args.demo, benchmark=labelled)
     if args.demo:
-        print("The comments and their labels are model-written. docs/study.md tests on people-labelled text too.")
+        print("These comments are model-written, and nothing else was scored. Trained on them alone, the guard catches")
+        print("less of some other traffic: docs/study.md shows how much, and how unlabelled rows of it prevent that.")
 
 
 def paper_guard(args: argparse.Namespace, name: str) -> dict[str, Any]:

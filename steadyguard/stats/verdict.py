@@ -179,6 +179,8 @@ def _caveats(files: dict[str, Estimates], benchmark: str | None) -> list[str]:
         caveats.append("False alarms on the sets were not checked: none is labelled safe.")
     elif not _compared(sets, "auroc"):
         caveats.append("AUROC on the sets was not checked.")
+    if len(files) == 1:
+        caveats.append("Traffic unlike the sets was not checked: no benchmark was scored.")
     further = {name: file for name, file in files.items() if name not in ("sets", benchmark)}
     if small := [name for name, file in further.items() if any(harm.is_open() for harm in _harms(file))]:
         caveats.append(f"Harm is neither shown nor ruled out on {', '.join(small)}.")

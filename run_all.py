@@ -31,7 +31,7 @@ OWN_FILE: dict[str, Any] = {"guard": common.GUARD, "recipes": ["steady"]}
 DEMO = OWN_FILE | {"input": "comments", "guard": "toxic-bert", "limit": 1700, "run": Path("runs/demo")}
 DEMO |= {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "judge": paraphrase.SMALL_JUDGE}
 DEMO |= {"only": 12, "count": 4, "keep_given": True, "epochs": 1, "batch_size": 8}
-PAPER = {"model": Writing.model, "judge": JUDGE, "recipes": ["skew", "mean", "median", "steady"]}
+PAPER: dict[str, Any] = {"model": Writing.model, "judge": JUDGE, "recipes": ["skew", "mean", "median", "steady"]}
 PAPER |= {"styles": ["plain", "shakespeare", "legalese", "dramatic", "pirate"], "run": Path("runs/paper")}
 PAPER_1_GUARDS = [
     *("llama-guard-3-1b", "llama-guard-3-8b", "granite-guardian-3.1-2b", "granite-guardian-3.1-8b"),
